@@ -1,0 +1,1 @@
+//! The E2B, REST and gRPC front ends and the port proxy.

@@ -1,0 +1,2 @@
+//! The berth command: server roles and user commands.
+fn main() {}

@@ -1,0 +1,1 @@
+//! DNS, egress decisions, TLS interception and credential injection.

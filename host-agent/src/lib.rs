@@ -1,0 +1,1 @@
+//! Drivers, pools, network slots and template builds.

@@ -1,0 +1,2 @@
+//! Berth's benchmarks.
+fn main() {}

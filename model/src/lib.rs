@@ -1,0 +1,1 @@
+//! Berth's identifiers and rules, free of I/O.

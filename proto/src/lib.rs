@@ -1,0 +1,1 @@
+//! Berth's public, host and guest contracts.

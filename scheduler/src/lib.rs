@@ -1,0 +1,1 @@
+//! Placement, lifecycle operations and reconciliation.

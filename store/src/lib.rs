@@ -1,0 +1,1 @@
+//! Every SQL and Redis statement.
