@@ -1,0 +1,1 @@
+//! Snapshots and image layers in object storage.
