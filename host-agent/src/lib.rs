@@ -1,1 +1,9 @@
-//! Drivers, pools, network slots and template builds.
+//! Runs sandboxes on one machine: drivers, pools and network slots.
+
+mod config;
+pub mod guest;
+
+pub use config::{HostConfig, HostSettings, IsolationChoice};
+
+/// The static executable that is PID 1 in every sandbox.
+pub static GUEST_AGENT: &[u8] = include_bytes!(env!("GUEST_AGENT_PATH"));

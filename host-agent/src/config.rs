@@ -1,0 +1,54 @@
+//! What the operator and `berth up` tell a host agent.
+
+use std::path::PathBuf;
+
+use berth_model::HostId;
+use serde::Deserialize;
+
+#[derive(Clone, Debug)]
+pub struct HostConfig {
+    pub id: HostId,
+    /// Eight characters of `[a-z0-9]`, in the name of every namespace, cgroup and socket.
+    pub installation: String,
+    /// The host agent's own folder, on disk.
+    pub state_dir: PathBuf,
+    /// A short path for sockets, open to root alone.
+    pub run_dir: PathBuf,
+    /// Where the control plane serves `Control`, as `unix:PATH`.
+    pub control_address: String,
+    pub settings: HostSettings,
+}
+
+/// The `[host]` table of the operator's configuration.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HostSettings {
+    pub isolation: IsolationChoice,
+    /// Images, shared between the installations of this machine.
+    pub cache_dir: PathBuf,
+    pub max_sandboxes: u32,
+    /// The most that sandboxes' memory limits may add up to. The default is the machine's memory.
+    pub memory_mib: Option<u64>,
+    /// How long a guest may take to answer after a boot or a restore.
+    pub ready_timeout_seconds: u64,
+}
+
+impl Default for HostSettings {
+    fn default() -> Self {
+        Self {
+            isolation: IsolationChoice::Auto,
+            cache_dir: PathBuf::from("/var/cache/berth"),
+            max_sandboxes: 1000,
+            memory_mib: None,
+            ready_timeout_seconds: 30,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IsolationChoice {
+    Auto,
+    Firecracker,
+    Gvisor,
+}

@@ -1,0 +1,154 @@
+//! The one interface through which the host agent runs sandboxes.
+//!
+//! A driver owns all that a machine needs on the host: its processes, cgroup, network slot and
+//! disks. Machines outlive the host agent, so dropping one leaves it running.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use berth_model::{Isolation, Resources};
+use serde::{Deserialize, Serialize};
+
+/// What every driver needs to know about the installation that it serves.
+#[derive(Clone, Debug)]
+pub struct DriverContext {
+    /// Eight characters of `[a-z0-9]`, in the name of every namespace, cgroup and socket.
+    pub installation: String,
+    /// The driver's own folder, on disk.
+    pub state_dir: PathBuf,
+    /// A short path for sockets, whose names end at 108 bytes.
+    pub run_dir: PathBuf,
+    /// Shared between the installations of this machine.
+    pub cache_dir: PathBuf,
+    /// The static guest agent, as an executable file that never changes.
+    pub guest_agent: PathBuf,
+}
+
+/// Names a machine on this host. A pooled machine has one before it is anybody's sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MachineId(String);
+
+impl MachineId {
+    pub fn random() -> Self {
+        Self(hex::encode(rand::random::<[u8; 6]>()))
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let valid = text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        valid.then(|| Self(text.to_owned()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for MachineId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineSpec {
+    pub id: MachineId,
+    /// An EROFS image, shared and never written.
+    pub root_image: PathBuf,
+    pub resources: Resources,
+}
+
+/// How a machine competes for the host's CPUs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    /// Nobody is waiting for it, as when a pool refills.
+    Background,
+    Normal,
+}
+
+/// Measured on the host, so the guest cannot falsify it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub cpu_nanos: u64,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Death {
+    OutOfMemory,
+    /// With the runtime's last words, if it had any.
+    Exited(String),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DriverError {
+    /// This host cannot run the driver. The text says how to fix that.
+    #[error("{0}")]
+    Unusable(String),
+    /// The runtime refused or failed, in its own words.
+    #[error("{action}: {message}")]
+    Runtime { action: &'static str, message: String },
+    #[error("{action}: {source}")]
+    Io { action: String, source: io::Error },
+}
+
+#[async_trait]
+pub trait Driver: Send + Sync {
+    fn isolation(&self) -> Isolation;
+
+    /// A checkpoint restores only under the version that wrote it.
+    fn runtime_version(&self) -> &str;
+
+    /// Starts a machine with an empty writable disk. Its agent may not be listening yet.
+    /// A failed start leaves nothing behind.
+    async fn boot(
+        &self,
+        spec: &MachineSpec,
+        priority: Priority,
+    ) -> Result<Arc<dyn Machine>, DriverError>;
+
+    /// Starts a machine from a folder that [`Machine::checkpoint`] filled for the same image and
+    /// resources. The folder is only read, serves any number of machines, and may be deleted, but
+    /// not changed, once this returns.
+    async fn restore(
+        &self,
+        spec: &MachineSpec,
+        checkpoint: &Path,
+        priority: Priority,
+    ) -> Result<Arc<dyn Machine>, DriverError>;
+
+    /// Takes over a machine that an earlier host agent started, frozen or not, if it still lives.
+    async fn adopt(&self, spec: &MachineSpec) -> Result<Option<Arc<dyn Machine>>, DriverError>;
+
+    /// Kills the machine and removes all of it, however little of it was made. Repeatable.
+    async fn remove(&self, id: &MachineId) -> Result<(), DriverError>;
+}
+
+#[async_trait]
+pub trait Machine: Send + Sync {
+    /// The namespace on the host's side of the guest's only link.
+    fn slot(&self) -> &crate::slot::Slot;
+
+    /// Writes memory and writable disk into an empty folder, as plain files. The machine runs on
+    /// afterwards, whether or not this succeeds.
+    async fn checkpoint(&self, into: &Path) -> Result<(), DriverError>;
+
+    /// Stops the machine from using any CPU. Repeatable.
+    async fn freeze(&self) -> Result<(), DriverError>;
+
+    /// Repeatable, and quick: it is on the path of every create.
+    async fn thaw(&self) -> Result<(), DriverError>;
+
+    fn set_priority(&self, priority: Priority) -> Result<(), DriverError>;
+
+    /// Returns once nothing in the guest can run, frozen or not. [`Driver::remove`] clears up.
+    async fn kill(&self) -> Result<(), DriverError>;
+
+    fn usage(&self) -> Result<Usage, DriverError>;
+
+    /// Waits for the machine to die. Safe to cancel and to call again.
+    async fn died(&self) -> Death;
+}

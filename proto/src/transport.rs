@@ -1,0 +1,59 @@
+//! How the control plane and host agents connect to each other.
+
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use tokio::net::{UnixListener, UnixStream};
+use tonic::transport::{Channel, Endpoint, Server};
+
+/// All that a call whose reader has stalled can hold in memory.
+const STREAM_WINDOW_BYTES: u32 = 1 << 20;
+/// As large as HTTP/2 allows, so that stalled calls do not hold up the others.
+const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
+const FRAME_BYTES: u32 = 256 << 10;
+const CONNECT_WAIT: Duration = Duration::from_secs(5);
+
+/// The form in which a host announces a Unix socket.
+pub fn unix_address(path: &Path) -> String {
+    format!("unix:{}", path.display())
+}
+
+/// A channel that connects when first used, and again after a failure.
+pub fn channel(address: &str) -> io::Result<Channel> {
+    let Some(path) = address.strip_prefix("unix:").map(PathBuf::from) else {
+        let message = format!("the address {address:?} is not of the form unix:PATH");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+    };
+    let connector = tower::service_fn(move |_| {
+        let path = path.clone();
+        async move { UnixStream::connect(path).await.map(TokioIo::new) }
+    });
+    Ok(Endpoint::from_static("http://berth")
+        .connect_timeout(CONNECT_WAIT)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .connect_with_connector_lazy(connector))
+}
+
+pub fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        // Hanging up is how a guest call ends, so many early resets are no attack here.
+        .http2_max_pending_accept_reset_streams(Some(4096))
+}
+
+/// Listens for the socket's owner alone, in place of any socket that a crash left at `path`.
+pub fn listen(path: &Path) -> io::Result<UnixListener> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let listener = UnixListener::bind(path)?;
+    std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o600))?;
+    Ok(listener)
+}
