@@ -1,2 +1,62 @@
 //! The berth command: server roles and user commands.
-fn main() {}
+//!
+//! No runtime is started here, since some roles must confine themselves before they have threads.
+
+mod commands;
+mod output;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::output::{ClosedPipe, Output};
+
+/// Runs untrusted code in sandboxes on your own machines.
+#[derive(Parser)]
+#[command(name = "berth", version)]
+struct Cli {
+    /// Print JSON in place of text
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    User(commands::Command),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let output = Output::new(cli.json);
+    let outcome = match cli.command {
+        Command::User(command) => commands::run(command, output),
+    };
+    outcome.unwrap_or_else(|error| {
+        if error.is::<ClosedPipe>() {
+            return ExitCode::from(ClosedPipe::EXIT_STATUS);
+        }
+        report(&error);
+        ExitCode::FAILURE
+    })
+}
+
+/// Prints an error and its causes as one line.
+fn report(error: &anyhow::Error) {
+    let line = output::printable(&format!("{error:#}"));
+    // With standard error closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "berth: {line}");
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn the_command_line_is_consistent() {
+        super::Cli::command().debug_assert();
+    }
+}
