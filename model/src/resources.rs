@@ -23,3 +23,14 @@ impl Resources {
         self.memory_mib.clamp(256, 8192)
     }
 }
+
+/// The size of a `base` sandbox that asks for nothing.
+impl Default for Resources {
+    fn default() -> Self {
+        Self {
+            cpus: 2,
+            memory_mib: 512,
+            disk_mib: 10 << 10,
+        }
+    }
+}
