@@ -1,7 +1,10 @@
 //! Runs sandboxes on one machine: drivers, pools and network slots.
 
+pub mod cgroup;
 mod config;
+pub mod driver;
 pub mod guest;
+pub mod slot;
 
 pub use config::{HostConfig, HostSettings, IsolationChoice};
 

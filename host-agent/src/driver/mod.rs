@@ -3,6 +3,8 @@
 //! A driver owns all that a machine needs on the host: its processes, cgroup, network slot and
 //! disks. Machines outlive the host agent, so dropping one leaves it running.
 
+pub mod process;
+
 use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -43,6 +45,11 @@ impl MachineId {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// The name of the machine's namespace and cgroup, which the whole host shares.
+    pub fn host_name(&self, installation: &str) -> String {
+        format!("berth-{installation}-{self}")
     }
 }
 
@@ -90,9 +97,41 @@ pub enum DriverError {
     Unusable(String),
     /// The runtime refused or failed, in its own words.
     #[error("{action}: {message}")]
-    Runtime { action: &'static str, message: String },
+    Runtime {
+        action: &'static str,
+        message: String,
+    },
     #[error("{action}: {source}")]
     Io { action: String, source: io::Error },
+}
+
+/// Says what was being done when a system call failed.
+pub trait IoContext<T> {
+    fn context(self, action: impl Into<String>) -> Result<T, DriverError>;
+}
+
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn context(self, action: impl Into<String>) -> Result<T, DriverError> {
+        self.map_err(|source| DriverError::Io {
+            action: action.into(),
+            source: source.into(),
+        })
+    }
+}
+
+/// Makes a removal repeatable.
+pub(crate) fn ignore_missing(removal: io::Result<()>) -> io::Result<()> {
+    match removal {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        result => result,
+    }
+}
+
+/// Runs slow system calls off the runtime's threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }
 
 #[async_trait]
