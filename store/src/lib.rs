@@ -1,1 +1,3 @@
 //! Every SQL and Redis statement.
+
+pub mod local;
