@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Lints and runs the tests that use E2B's Python and Node packages, against a server of their own.
+#
+#   infra/test-clients.sh PATH_TO_BERTH
+set -euo pipefail
+
+berth=$(realpath "${1:?usage: infra/test-clients.sh PATH_TO_BERTH}")
+cd "$(dirname "$0")/.."
+venv=$PWD/target/venv
+as_root=()
+((EUID == 0)) || as_root=(sudo --preserve-env)
+failed=()
+
+# check FOLDER COMMAND...: goes on after a failure, so that one run shows them all.
+check() {
+  (cd "$1" && "${@:2}") || failed+=("${*:2}")
+}
+
+[[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+export PATH=$venv/bin:$PATH
+pip install --quiet --disable-pip-version-check --requirement tests/python/requirements.txt
+(cd tests/node && npm ci --no-audit --no-fund)
+
+check tests/python ruff check
+check tests/python ruff format --check
+check tests/python mypy
+check tests/node npm run lint
+check tests/node npm run typecheck
+
+scratch=$(mktemp -d)
+data=$scratch/data
+stop_server() {
+  "${as_root[@]}" "$berth" down --data-dir "$data" >/dev/null
+  "${as_root[@]}" rm -rf "$scratch"
+}
+trap stop_server EXIT
+"${as_root[@]}" "$berth" up --data-dir "$data" --listen 127.0.0.1:0 &>"$scratch/log" &
+server=$!
+
+until variables=$("${as_root[@]}" "$berth" env --data-dir "$data" 2>/dev/null); do
+  if [[ ! -d /proc/$server ]]; then
+    cat "$scratch/log"
+    exit 1
+  fi
+  sleep 0.2
+done
+eval "$variables"
+
+check tests/node npm test
+check tests/python pytest
+
+if ((${#failed[@]})); then
+  echo "The end of the server's log:"
+  tail -n 50 "$scratch/log"
+  printf 'failed: %s\n' "${failed[@]}"
+  exit 1
+fi
