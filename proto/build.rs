@@ -18,6 +18,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn generate(config: prost_build::Config) -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(contracts(Path::new("proto/berth"))?, ["proto"])?;
     tonic_prost_build::configure().compile_fds_with_config(descriptors, config)?;
+
+    // Reflection shows the public contract alone.
+    let public = protox::compile(contracts(Path::new("proto/berth/v1"))?, ["proto"])?;
+    let path = Path::new(&std::env::var("OUT_DIR")?).join("berth.v1.bin");
+    fs::write(path, prost::Message::encode_to_vec(&public))?;
     Ok(())
 }
 

@@ -1,1 +1,36 @@
 //! The Rust client for Berth.
+//!
+//! ```no_run
+//! use berth_sdk::{Client, Command, NewSandbox};
+//!
+//! # async fn example() -> berth_sdk::Result<()> {
+//! let client = Client::from_env()?;
+//! let sandbox = client.create(&NewSandbox::default()).await?;
+//! sandbox.write("hello.py", "print(6 * 7)").await?;
+//! let output = sandbox.exec(Command::new("python3").arg("hello.py")).await?;
+//! assert_eq!(output.stdout, "42\n");
+//! sandbox.kill().await
+//! # }
+//! ```
+//!
+//! Calls go over REST, except [`Sandbox::spawn`], which streams both ways over gRPC.
+#![warn(missing_docs)]
+
+mod channel;
+mod client;
+mod command;
+mod error;
+mod files;
+mod observe;
+mod pools;
+mod process;
+mod sandbox;
+
+pub use client::Client;
+pub use command::{Command, ExitStatus, Output, ProcessInfo};
+pub use error::{Error, Result};
+pub use files::{Download, FileInfo, FileKind};
+pub use observe::{LogLine, Port, Sample};
+pub use pools::Pool;
+pub use process::{Event, Input, Process, ProcessInput, TerminalSize};
+pub use sandbox::{Filter, NewSandbox, Sandbox, SandboxInfo};
