@@ -5,7 +5,6 @@
 mod commands;
 mod output;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -39,16 +38,9 @@ fn main() -> ExitCode {
         if error.is::<ClosedPipe>() {
             return ExitCode::from(ClosedPipe::EXIT_STATUS);
         }
-        report(&error);
+        output::report(&error);
         ExitCode::FAILURE
     })
-}
-
-/// Prints an error and its causes as one line.
-fn report(error: &anyhow::Error) {
-    let line = output::printable(&format!("{error:#}"));
-    // With standard error closed there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "berth: {line}");
 }
 
 #[cfg(test)]

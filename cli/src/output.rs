@@ -49,6 +49,18 @@ impl Output {
         }
     }
 
+    /// A list: as a bare JSON array, or as plain `lines`.
+    pub fn lines(
+        self,
+        items: &[impl Serialize],
+        lines: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<()> {
+        match self.json {
+            true => write_json(&items),
+            false => lines.into_iter().try_for_each(|line| self.item(&(), line)),
+        }
+    }
+
     /// A list: as a bare JSON array, or as a table with a row of `cells` for each item.
     pub fn table<T: Serialize, const COLUMNS: usize>(
         self,
@@ -61,6 +73,17 @@ impl Output {
             false => write_bytes(align(headings, items.iter().map(cells)).as_bytes()),
         }
     }
+}
+
+/// Prints an error and its causes as one line.
+pub fn report(error: &anyhow::Error) {
+    note(&format!("{error:#}"));
+}
+
+/// Tells the user something on standard error, apart from the command's result.
+pub fn note(text: &str) {
+    // With standard error closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "berth: {}", printable(text));
 }
 
 /// Writes to standard output unchanged.

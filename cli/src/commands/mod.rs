@@ -1,20 +1,68 @@
 //! The user commands. They reach Berth through the SDK alone, so they build without the server.
 
+mod cp;
+mod exec;
+mod logs;
+mod pool;
+mod sandboxes;
+mod terminal;
+mod values;
+
 use std::process::ExitCode;
 
 use anyhow::Result;
+use berth_sdk::Client;
 use clap::{CommandFactory, Subcommand};
 
 use crate::output::{self, Output};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Create a sandbox and print its ID
+    Create(sandboxes::Create),
+    /// List sandboxes
+    Ls(sandboxes::List),
+    /// Run a command in a sandbox, passing its input, output and exit status on
+    Exec(exec::Exec),
+    /// Open a shell in a sandbox
+    Shell(exec::Shell),
+    /// Copy a file or a directory into or out of a sandbox
+    Cp(cp::Copy),
+    /// Show a sandbox's log
+    Logs(logs::Logs),
+    /// List the ports on which a sandbox listens
+    Ports(sandboxes::Ports),
+    /// End sandboxes and discard their files
+    Rm(sandboxes::Remove),
+    /// Show or size the pools of ready sandboxes
+    #[command(subcommand)]
+    Pool(pool::Pool),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn run(command: Command, _output: Output) -> Result<ExitCode> {
+pub fn run(command: Command, output: Output) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(dispatch(command, output));
+    // A read of standard input may never return.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
+    let client = Client::from_env;
     match command {
+        Command::Create(create) => create.run(&client()?, output).await?,
+        Command::Ls(list) => list.run(&client()?, output).await?,
+        Command::Exec(exec) => return exec.run(&client()?, output).await,
+        Command::Shell(shell) => return shell.run(&client()?, output).await,
+        Command::Cp(copy) => copy.run(&client()?, output).await?,
+        Command::Logs(logs) => logs.run(&client()?, output).await?,
+        Command::Ports(ports) => ports.run(&client()?, output).await?,
+        Command::Rm(remove) => return remove.run(&client()?, output).await,
+        Command::Pool(pool) => pool.run(&client()?, output).await?,
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)
