@@ -1,0 +1,104 @@
+//! Who is asking, and the credentials that prove it.
+
+use std::fmt;
+
+use crate::TeamId;
+
+crate::word_enum! {
+    /// A person's role, ordered from the least rights to the most.
+    #[derive(PartialOrd, Ord)]
+    Role, "role" {
+        Viewer = "viewer",
+        Member = "member",
+        Approver = "approver",
+        Administrator = "administrator",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub team: TeamId,
+    /// `key:NAME` or `person:NAME`, as the audit trail shows it.
+    pub actor: String,
+    /// `None` for a program's key.
+    pub person: Option<Role>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CredentialKind {
+    ProgramKey,
+    PersonToken,
+}
+
+impl CredentialKind {
+    fn prefix(self) -> &'static str {
+        match self {
+            // Older E2B clients refuse any other form.
+            Self::ProgramKey => "e2b_",
+            Self::PersonToken => "berth_",
+        }
+    }
+}
+
+/// A prefix and 40 hex digits. Only its hash is ever stored.
+#[derive(Clone)]
+pub struct Credential {
+    kind: CredentialKind,
+    text: String,
+}
+
+impl Credential {
+    const RANDOM_BYTES: usize = 20;
+
+    pub fn random(kind: CredentialKind) -> Self {
+        let digits = hex::encode(rand::random::<[u8; Self::RANDOM_BYTES]>());
+        let text = format!("{}{digits}", kind.prefix());
+        Self { kind, text }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let kinds = [CredentialKind::ProgramKey, CredentialKind::PersonToken];
+        let (kind, digits) = kinds
+            .into_iter()
+            .find_map(|kind| Some((kind, text.strip_prefix(kind.prefix())?)))?;
+        hex::decode_to_slice(digits, &mut [0; Self::RANDOM_BYTES]).ok()?;
+        let text = text.to_owned();
+        Some(Self { kind, text })
+    }
+
+    pub fn kind(&self) -> CredentialKind {
+        self.kind
+    }
+
+    /// A fast hash is enough, since 160 random bits cannot be guessed.
+    pub fn hash(&self) -> [u8; 32] {
+        blake3::hash(self.text.as_bytes()).into()
+    }
+
+    pub fn reveal(self) -> String {
+        self.text
+    }
+}
+
+impl fmt::Debug for Credential {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Credential({:?})", self.kind)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_keeps_its_kind_and_hash_and_stays_out_of_logs() {
+        for kind in [CredentialKind::ProgramKey, CredentialKind::PersonToken] {
+            let issued = Credential::random(kind);
+            let text = issued.clone().reveal();
+            let parsed = Credential::parse(&text).unwrap();
+            assert_eq!((parsed.kind(), parsed.hash()), (kind, issued.hash()));
+            assert!(!format!("{parsed:?}").contains(&text[8..]));
+            assert!(Credential::parse(&text[..text.len() - 2]).is_none());
+        }
+    }
+}
