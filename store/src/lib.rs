@@ -1,3 +1,87 @@
 //! Every SQL and Redis statement.
+//!
+//! Postgres is the truth. Redis only saves time, so its failures are never errors. Every query on
+//! behalf of a caller names the team; the few that serve hosts or token-carrying traffic say so.
 
+mod credentials;
+mod error;
+mod hints;
+mod hosts;
 pub mod local;
+mod pools;
+mod sandbox_row;
+mod sandboxes;
+mod transitions;
+mod wakeups;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{Connection, PgPool};
+
+pub use error::StoreError;
+pub use hints::StoredRoute;
+pub use hosts::SeenHost;
+pub use sandboxes::SandboxKey;
+pub use transitions::{Change, DeadlineChange, Idempotency, Insertion};
+pub use wakeups::Wakeup;
+
+const MAX_CONNECTIONS: u32 = 16;
+const CONNECTION_WAIT: Duration = Duration::from_secs(5);
+const STATEMENT_WAIT: &str = "30s";
+/// A connection that has been idle for longer is tested before use.
+const TRUSTED_IDLE: Duration = Duration::from_secs(1);
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Store {
+    db: PgPool,
+    hints: Arc<hints::Hints>,
+    wakeups: Arc<wakeups::Wakeups>,
+}
+
+impl Store {
+    /// `namespace` keeps apart the installations that share a Redis. Redis need not be up yet.
+    pub async fn connect(
+        postgres_url: &str,
+        redis_url: &str,
+        namespace: &str,
+    ) -> Result<Self, StoreError> {
+        let options: PgConnectOptions = postgres_url.parse()?;
+        let db = PgPoolOptions::new()
+            .max_connections(MAX_CONNECTIONS)
+            .acquire_timeout(CONNECTION_WAIT)
+            .test_before_acquire(false)
+            .before_acquire(|connection, use_of| {
+                Box::pin(async move {
+                    if use_of.idle_for > TRUSTED_IDLE {
+                        connection.ping().await?;
+                    }
+                    Ok(true)
+                })
+            })
+            .connect_with(options.options([("statement_timeout", STATEMENT_WAIT)]))
+            .await?;
+        let redis = redis::Client::open(redis_url)?;
+        let hints = Arc::new(hints::Hints::new(redis.clone(), namespace)?);
+        let wakeups = Arc::new(wakeups::Wakeups::listen(redis, hints.key("wakeups")));
+        Ok(Self { db, hints, wakeups })
+    }
+
+    pub async fn migrate(&self) -> Result<(), StoreError> {
+        let mut connection = self.db.acquire().await?.detach();
+        sqlx::query!("SET statement_timeout = 0")
+            .execute(&mut connection)
+            .await?;
+        let migrations = sqlx::migrate!("../migrations");
+        // `run` would keep this future from being sent between threads.
+        migrations.run_direct(None, &mut connection, false).await?;
+        Ok(connection.close().await?)
+    }
+
+    /// Whether Postgres answers.
+    pub async fn ping(&self) -> Result<(), StoreError> {
+        Ok(self.db.acquire().await?.ping().await?)
+    }
+}

@@ -1,0 +1,122 @@
+//! Reading sandboxes.
+
+use berth_model::{HostId, Pairs, Sandbox, SandboxFilter, SandboxId, State, TeamId};
+use chrono::{DateTime, Utc};
+use sqlx::types::Json;
+
+use crate::sandbox_row::{all, one, sandbox_query};
+use crate::{Store, StoreError};
+
+/// A sandbox's place in a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SandboxKey {
+    pub started_at: DateTime<Utc>,
+    pub id: SandboxId,
+}
+
+impl Store {
+    pub async fn sandbox(
+        &self,
+        team: TeamId,
+        id: &SandboxId,
+    ) -> Result<Option<Sandbox>, StoreError> {
+        let row = sandbox_query!(
+            "SELECT",
+            "FROM sandboxes WHERE team = $1 AND id = $2",
+            team.0,
+            id.as_str(),
+        );
+        one(row.fetch_optional(&self.db).await?)
+    }
+
+    /// The sandbox that has this name, or else the last one that had it.
+    pub async fn sandbox_named(
+        &self,
+        team: TeamId,
+        name: &str,
+    ) -> Result<Option<Sandbox>, StoreError> {
+        let row = sandbox_query!(
+            "SELECT",
+            "FROM sandboxes WHERE team = $1 AND name = $2
+             ORDER BY ended_at DESC NULLS FIRST LIMIT 1",
+            team.0,
+            name,
+        );
+        one(row.fetch_optional(&self.db).await?)
+    }
+
+    /// The variables that it was created with.
+    pub async fn sandbox_env(&self, team: TeamId, id: &SandboxId) -> Result<Pairs, StoreError> {
+        let env = sqlx::query_scalar!(
+            r#"SELECT env AS "env: Json<Pairs>" FROM sandboxes WHERE team = $1 AND id = $2"#,
+            team.0,
+            id.as_str(),
+        );
+        let env = env.fetch_optional(&self.db).await?;
+        Ok(env.map(|env| env.0).unwrap_or_default())
+    }
+
+    pub async fn sandboxes(
+        &self,
+        team: TeamId,
+        filter: &SandboxFilter,
+        after: Option<&SandboxKey>,
+        limit: u32,
+    ) -> Result<Vec<Sandbox>, StoreError> {
+        let states = match filter.states.as_slice() {
+            [] => &[State::Starting, State::Running, State::Paused],
+            states => states,
+        };
+        let states: Vec<_> = states.iter().map(State::to_string).collect();
+        let rows = sandbox_query!(
+            "SELECT",
+            "FROM sandboxes
+             WHERE team = $1 AND state = ANY($2) AND metadata @> $3
+                 AND ($4::text IS NULL OR template = $4)
+                 AND ($5::timestamptz IS NULL OR started_at >= $5)
+                 AND ($7::timestamptz IS NULL OR CASE WHEN $6
+                     THEN (started_at, id) > ($7, $8) ELSE (started_at, id) < ($7, $8) END)
+             ORDER BY CASE WHEN $6 THEN started_at END, CASE WHEN $6 THEN id END,
+                 started_at DESC, id DESC
+             LIMIT $9",
+            team.0,
+            &states,
+            Json(&filter.metadata) as _,
+            filter.template,
+            // Postgres's calendar starts later than ours.
+            filter.started_after.map(|at| at.max(DateTime::UNIX_EPOCH)),
+            filter.oldest_first,
+            after.map(|key| key.started_at),
+            after.map(|key| key.id.as_str()),
+            i64::from(limit),
+        );
+        all(rows.fetch_all(&self.db).await?)
+    }
+
+    /// Across teams, for hosts and for traffic that carries a sandbox's token in place of a key.
+    pub async fn sandbox_of_any_team(&self, id: &SandboxId) -> Result<Option<Sandbox>, StoreError> {
+        let row = sandbox_query!("SELECT", "FROM sandboxes WHERE id = $1", id.as_str());
+        one(row.fetch_optional(&self.db).await?)
+    }
+
+    /// Across teams, for a signed URL that names no sandbox. The newest come first.
+    pub async fn running_sandboxes(&self, limit: u32) -> Result<Vec<Sandbox>, StoreError> {
+        let rows = sandbox_query!(
+            "SELECT",
+            "FROM sandboxes WHERE observed = 'running' AND wanted <> 'ended'
+             ORDER BY started_at DESC LIMIT $1",
+            i64::from(limit),
+        );
+        all(rows.fetch_all(&self.db).await?)
+    }
+
+    /// Across teams: all that a host is thought to hold.
+    pub async fn sandboxes_on(&self, host: HostId) -> Result<Vec<Sandbox>, StoreError> {
+        let rows = sandbox_query!(
+            "SELECT",
+            "FROM sandboxes WHERE host = $1 AND observed IN ('starting', 'running')",
+            host.0,
+        );
+        all(rows.fetch_all(&self.db).await?)
+    }
+}
