@@ -1,1 +1,131 @@
 //! Placement, lifecycle operations and reconciliation.
+//!
+//! Every front end is a translation onto the methods of [`Scheduler`], so each rule is written
+//! once. Intent goes to Postgres before a host hears of it, and hosts' reports drive the repair of
+//! whatever was cut short.
+
+mod auth;
+mod cache;
+mod control;
+mod create;
+mod deadline;
+mod error;
+mod fleet;
+mod guest;
+mod inspect;
+mod lifecycle;
+mod pools;
+mod reconcile;
+mod routes;
+mod rules;
+mod templates;
+mod turns;
+mod types;
+mod upkeep;
+
+use std::sync::Arc;
+
+use berth_model::{Caller, SandboxId};
+use berth_store::Store;
+use chrono::{DateTime, SubsecRound, Utc};
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+pub use error::{Error, ErrorKind};
+pub use guest::{GuestCall, GuestFrames, GuestSender};
+pub use types::{
+    Bootstrap, Connected, Metrics, NewSandbox, Page, PageRequest, Pool, Route, SchedulerConfig,
+    Tokens,
+};
+
+/// Creates, kills and changes that may be under way at once.
+const MAX_OPERATIONS: usize = 4096;
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Scheduler(Arc<Shared>);
+
+struct Shared {
+    store: Store,
+    config: SchedulerConfig,
+    shutdown: CancellationToken,
+    keys: auth::Keys,
+    fleet: fleet::Fleet,
+    callers: cache::Cache<[u8; 32], Caller>,
+    routes: cache::Cache<SandboxId, Route>,
+    turns: turns::Turns,
+    doubts: reconcile::Doubts,
+    operations: Arc<Semaphore>,
+}
+
+impl Scheduler {
+    /// Takes a store that has been migrated. Background work goes on until `shutdown`.
+    pub async fn start(
+        store: Store,
+        config: SchedulerConfig,
+        shutdown: CancellationToken,
+    ) -> Result<Self, Error> {
+        pools::check_target(config.pool_target)?;
+        let scheduler = Self(Arc::new(Shared {
+            keys: auth::Keys::derive(&config.master_key),
+            fleet: fleet::Fleet::new(),
+            callers: cache::Cache::new(auth::CALLER_CACHE_TIME),
+            routes: cache::Cache::new(routes::ROUTE_CACHE_TIME),
+            turns: turns::Turns::default(),
+            doubts: reconcile::Doubts::default(),
+            operations: Arc::new(Semaphore::new(MAX_OPERATIONS)),
+            store,
+            config,
+            shutdown,
+        }));
+        scheduler.refresh_fleet().await?;
+        scheduler.start_upkeep();
+        Ok(scheduler)
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.0.store
+    }
+
+    /// Whether a host that can start `base` has reported since this scheduler started.
+    pub fn ready(&self) -> bool {
+        self.0.fleet.has_offered(templates::BASE)
+    }
+
+    /// Runs an operation in a task of its own, so that a caller who hangs up cannot cut it short.
+    async fn operation<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T, Error>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        let task = self.spawn(work(self.clone()))?;
+        task.await.map_err(Error::internal)?
+    }
+
+    fn spawn<F>(&self, work: F) -> Result<JoinHandle<F::Output>, Error>
+    where
+        F: Future<Output: Send + 'static> + Send + 'static,
+    {
+        let permit = self.0.operations.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("{MAX_OPERATIONS} operations are under way; try again");
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+        Ok(tokio::spawn(async move {
+            let _permit = permit;
+            work.await
+        }))
+    }
+}
+
+/// In whole milliseconds, so that a time is the same here, in Postgres and on a host.
+fn now() -> DateTime<Utc> {
+    Utc::now().trunc_subsecs(3)
+}
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,109 @@
+//! Who a credential belongs to, the first team's credentials, and sandboxes' tokens.
+
+use std::time::Duration;
+
+use aws_lc_rs::hmac::{self, HMAC_SHA256};
+use berth_model::{Caller, Credential, Role, SandboxId};
+use berth_store::Wakeup;
+
+use crate::{Bootstrap, Error, ErrorKind, Scheduler, Tokens};
+
+/// The longest that a revoked credential works if its wake-up is lost.
+pub(crate) const CALLER_CACHE_TIME: Duration = Duration::from_secs(5);
+
+const FIRST_TEAM: &str = "default";
+const FIRST_KEY: &str = "default";
+const FIRST_PERSON: &str = "admin";
+
+/// One key for each purpose, all from the master key.
+pub(crate) struct Keys {
+    access: hmac::Key,
+    traffic: hmac::Key,
+    requests: hmac::Key,
+}
+
+impl Keys {
+    pub(crate) fn derive(master_key: &[u8; 32]) -> Self {
+        let master = hmac::Key::new(HMAC_SHA256, master_key);
+        let derive = |purpose: &str| {
+            hmac::Key::new(
+                HMAC_SHA256,
+                hmac::sign(&master, purpose.as_bytes()).as_ref(),
+            )
+        };
+        Self {
+            access: derive("berth v1 access token"),
+            traffic: derive("berth v1 traffic token"),
+            requests: derive("berth v1 request hash"),
+        }
+    }
+
+    /// Keyed, since a request may hold a secret that is short enough to guess.
+    pub(crate) fn hash_request(&self, request: &[u8]) -> Vec<u8> {
+        hmac::sign(&self.requests, request).as_ref().to_vec()
+    }
+}
+
+impl Scheduler {
+    pub async fn authenticate(&self, token: &str) -> Result<Caller, Error> {
+        let refuse = |message| Error::new(ErrorKind::Unauthenticated, message);
+        let credential = Credential::parse(token).ok_or_else(|| {
+            refuse("the API key or token is malformed; `berth env` prints valid ones")
+        })?;
+        let hash = credential.hash();
+        if let Some(caller) = self.0.callers.get(&hash) {
+            return Ok(caller);
+        }
+        let ticket = self.0.callers.ticket();
+        let caller = self.store().caller(&credential).await?;
+        let caller = caller.ok_or_else(|| refuse("the API key or token is unknown or revoked"))?;
+        self.0.callers.insert(ticket, hash, caller.clone());
+        Ok(caller)
+    }
+
+    /// Makes the first team, with a program's key and an administrator's token. Only hashes are
+    /// stored, so each of the `previous` values is kept if it still works, and replaced if not.
+    pub async fn bootstrap(&self, previous: Bootstrap) -> Result<Bootstrap, Error> {
+        let store = self.store();
+        let team = store.ensure_team(FIRST_TEAM).await?;
+        let mut current = previous;
+        for (text, role) in [
+            (&mut current.program_key, None),
+            (&mut current.admin_token, Some(Role::Administrator)),
+        ] {
+            let holder = match Credential::parse(text) {
+                Some(credential) => store.caller(&credential).await?,
+                None => None,
+            };
+            if holder.is_some_and(|holder| holder.team == team && holder.person == role) {
+                continue;
+            }
+            let issued = match role {
+                Some(role) => store.replace_token(team, FIRST_PERSON, role).await?,
+                None => store.replace_key(team, FIRST_KEY).await?,
+            };
+            *text = issued.reveal();
+            self.0.callers.clear();
+            store.wake(Wakeup::Credentials).await;
+        }
+        Ok(current)
+    }
+
+    /// They follow from the ID, so none is stored and they survive whatever the sandbox does.
+    pub fn tokens(&self, id: &SandboxId) -> Tokens {
+        let sign = |key| hex::encode(hmac::sign(key, id.as_str().as_bytes()));
+        Tokens {
+            access: sign(&self.0.keys.access),
+            traffic: sign(&self.0.keys.traffic),
+        }
+    }
+}
+
+/// Refuses programs, and people below `role`. `action` completes "only ... can".
+pub(crate) fn require_role(caller: &Caller, role: Role, action: &str) -> Result<(), Error> {
+    if caller.person < Some(role) {
+        let message = format!("only a person with the role {role} can {action}");
+        return Err(Error::new(ErrorKind::Denied, message));
+    }
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! How long a sandbox lives. Postgres holds the deadline, and the host enforces it.
+
+use std::time::Duration;
+
+use berth_model::{Caller, Sandbox, limits};
+use berth_proto::host::SetDeadlineRequest;
+use berth_store::DeadlineChange;
+
+use crate::fleet::{self, CALL_WAIT};
+use crate::{Connected, Error, Scheduler, now};
+
+impl Scheduler {
+    /// Makes the sandbox live for at least `timeout` from now. It never shortens its life.
+    pub async fn connect(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        timeout: Option<Duration>,
+    ) -> Result<Connected, Error> {
+        let timeout = timeout.unwrap_or(limits::DEFAULT_TIMEOUT);
+        let change = DeadlineChange::OnlyExtend;
+        let sandbox = self.move_deadline(caller, id_or_name, timeout, change);
+        Ok(Connected {
+            sandbox: sandbox.await?,
+            resumed: false,
+        })
+    }
+
+    /// Makes the sandbox live for exactly `timeout` from now.
+    pub async fn set_timeout(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        timeout: Duration,
+    ) -> Result<Sandbox, Error> {
+        self.move_deadline(caller, id_or_name, timeout, DeadlineChange::Replace)
+            .await
+    }
+
+    async fn move_deadline(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        timeout: Duration,
+        change: DeadlineChange,
+    ) -> Result<Sandbox, Error> {
+        limits::check_timeout(timeout)?;
+        let sandbox = self.get(caller, id_or_name).await?;
+        self.operation(|scheduler| async move {
+            let (store, team, id) = (scheduler.store(), sandbox.team, &sandbox.id);
+            let _turn = scheduler.0.turns.wait(id).await;
+            let Some(moved) = store
+                .set_deadline(&sandbox, now() + timeout, change)
+                .await?
+            else {
+                return Err(match store.sandbox(team, id).await? {
+                    Some(sandbox) => Error::not_running(&sandbox),
+                    None => Error::no_sandbox(id.as_str()),
+                });
+            };
+            match scheduler.send_deadline(&moved).await {
+                Ok(()) => Ok(moved),
+                Err(error) => Err(scheduler.explain(team, id, error).await),
+            }
+        })
+        .await
+    }
+
+    /// The caller holds the sandbox's turn, and read the sandbox after taking it.
+    pub(crate) async fn send_deadline(&self, sandbox: &Sandbox) -> Result<(), Error> {
+        let request = SetDeadlineRequest {
+            sandbox: fleet::current(sandbox),
+            deadline_unix_ms: sandbox.deadline.timestamp_millis(),
+        };
+        let mut host = self.host_client(sandbox.host).await?;
+        fleet::within(CALL_WAIT, host.set_deadline(request)).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! Calls into a guest, relayed by its host.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use berth_proto::guest::{Frame, Request};
+use berth_proto::host::{GuestInput, GuestOpen, guest_input::Input};
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::fleet::{self, CALL_WAIT};
+use crate::{Error, ErrorKind, Route, Scheduler};
+
+/// Frames that wait for the host before a sender has to.
+const QUEUED_FRAMES: usize = 4;
+
+/// An open call. Take it apart to send and receive at once.
+pub struct GuestCall {
+    pub sender: GuestSender,
+    pub frames: GuestFrames,
+}
+
+/// Dropping it tells the guest nothing: send `Frame::end()` for that.
+#[derive(Clone)]
+pub struct GuestSender(mpsc::Sender<Frame>);
+
+impl GuestSender {
+    /// Waits while the guest is behind. Fails once the call is over, and the frames say why.
+    pub async fn send(&self, frame: Frame) -> Result<(), Error> {
+        let over = |_| Error::new(ErrorKind::Unavailable, "the call into the sandbox is over");
+        self.0.send(frame).await.map_err(over)
+    }
+}
+
+/// The guest's frames as it sent them, `end` and `error` included. Dropping it ends the call.
+pub struct GuestFrames {
+    frames: BoxStream<'static, Result<Frame, Error>>,
+    _hang_up: DropGuard,
+}
+
+impl Stream for GuestFrames {
+    type Item = Result<Frame, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.frames.poll_next_unpin(context)
+    }
+}
+
+impl Scheduler {
+    pub async fn guest(
+        &self,
+        route: &Route,
+        actor: &str,
+        request: Request,
+    ) -> Result<GuestCall, Error> {
+        let open = Input::Open(GuestOpen {
+            sandbox: Some(fleet::reference(&route.sandbox, route.generation)),
+            actor: actor.to_owned(),
+            request: Some(request),
+        });
+        let (sender, queue) = mpsc::channel(QUEUED_FRAMES);
+        let hung_up = CancellationToken::new();
+        let _hang_up = hung_up.clone().drop_guard();
+        let input = stream::iter([open])
+            .chain(ReceiverStream::new(queue).map(Input::Frame))
+            .chain(stream::pending())
+            .take_until(hung_up.cancelled_owned())
+            .map(|input| GuestInput { input: Some(input) });
+
+        let mut host = self.host_client(route.host).await?;
+        let answer = match fleet::within(CALL_WAIT, host.guest(input)).await {
+            Ok(answer) => answer,
+            Err(error) => return Err(self.explain(route.team, &route.sandbox, error).await),
+        };
+        let (scheduler, team, id) = (self.clone(), route.team, route.sandbox.clone());
+        let frames = answer.or_else(move |status| {
+            let (scheduler, id) = (scheduler.clone(), id.clone());
+            async move { Err(scheduler.explain(team, &id, status.into()).await) }
+        });
+        Ok(GuestCall {
+            sender: GuestSender(sender),
+            frames: GuestFrames {
+                frames: frames.fuse().boxed(),
+                _hang_up,
+            },
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! Finding the way to a running sandbox: from memory, then Redis, then Postgres.
+//!
+//! A stale route is harmless, since a host refuses a generation that it does not run.
+
+use std::time::Duration;
+
+use berth_model::{Caller, Sandbox, SandboxId, State};
+use berth_store::{StoredRoute, Wakeup};
+
+use crate::cache::Ticket;
+use crate::{Error, Route, Scheduler};
+
+pub(crate) const ROUTE_CACHE_TIME: Duration = Duration::from_secs(2);
+
+impl Scheduler {
+    /// The route to one of the caller's own sandboxes.
+    pub async fn access(&self, caller: &Caller, id_or_name: &str) -> Result<Route, Error> {
+        if let Ok(id) = id_or_name.parse()
+            && let Some(route) = self.known_route(&id).await
+            && route.team == caller.team
+        {
+            return Ok(route);
+        }
+        let ticket = self.0.routes.ticket();
+        let sandbox = self.find(caller, id_or_name).await?;
+        self.remember_route(ticket, &sandbox)
+    }
+
+    /// For traffic that carries a sandbox's token in place of a key. The caller checks the token.
+    pub async fn route(&self, id: &SandboxId) -> Result<Route, Error> {
+        if let Some(route) = self.known_route(id).await {
+            return Ok(route);
+        }
+        let ticket = self.0.routes.ticket();
+        let sandbox = self.store().sandbox_of_any_team(id).await?;
+        let sandbox = sandbox.ok_or_else(|| Error::no_sandbox(id.as_str()))?;
+        self.remember_route(ticket, &sandbox)
+    }
+
+    /// Of every team, the newest first.
+    pub async fn running_routes(&self, limit: u32) -> Result<Vec<Route>, Error> {
+        let sandboxes = self.store().running_sandboxes(limit).await?;
+        let route = |sandbox: &Sandbox| self.with_tokens(&sandbox.id, stored(sandbox));
+        Ok(sandboxes.iter().map(route).collect())
+    }
+
+    async fn known_route(&self, id: &SandboxId) -> Option<Route> {
+        if let Some(route) = self.0.routes.get(id) {
+            return Some(route);
+        }
+        let ticket = self.0.routes.ticket();
+        let route = self.with_tokens(id, self.store().route(id).await?);
+        self.0.routes.insert(ticket, id.clone(), route.clone());
+        Some(route)
+    }
+
+    pub(crate) fn remember_route(&self, ticket: Ticket, sandbox: &Sandbox) -> Result<Route, Error> {
+        if sandbox.state() != State::Running {
+            return Err(Error::not_running(sandbox));
+        }
+        let (id, stored) = (sandbox.id.clone(), stored(sandbox));
+        let route = self.with_tokens(&id, stored.clone());
+        self.0.routes.insert(ticket, id.clone(), route.clone());
+        let store = self.store().clone();
+        tokio::spawn(async move { store.offer_route(&id, &stored).await });
+        Ok(route)
+    }
+
+    pub(crate) async fn withdraw_route(&self, id: &SandboxId) {
+        // Redis first, or memory could be filled from it again.
+        self.store().withdraw_route(id).await;
+        self.0.routes.remove(id);
+        self.store().wake(Wakeup::Route(id.clone())).await;
+    }
+
+    fn with_tokens(&self, id: &SandboxId, stored: StoredRoute) -> Route {
+        Route {
+            sandbox: id.clone(),
+            team: stored.team,
+            host: stored.host,
+            generation: stored.generation,
+            tokens: self.tokens(id),
+            ingress: stored.ingress,
+        }
+    }
+}
+
+fn stored(sandbox: &Sandbox) -> StoredRoute {
+    StoredRoute {
+        team: sandbox.team,
+        host: sandbox.host,
+        generation: sandbox.lifecycle.generation,
+        ingress: sandbox.settings.ingress.clone(),
+    }
+}

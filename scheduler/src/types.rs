@@ -1,0 +1,107 @@
+//! What the operations take and give.
+
+use std::time::Duration;
+
+use berth_model::{HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
+use serde::Serialize;
+
+#[derive(Clone)]
+pub struct SchedulerConfig {
+    pub master_key: [u8; 32],
+    /// How many `base` sandboxes each host keeps ready until a target is set.
+    pub pool_target: u32,
+}
+
+impl SchedulerConfig {
+    pub const DEFAULT_POOL_TARGET: u32 = 2;
+
+    pub fn new(master_key: [u8; 32]) -> Self {
+        let pool_target = Self::DEFAULT_POOL_TARGET;
+        Self {
+            master_key,
+            pool_target,
+        }
+    }
+}
+
+/// The credentials of the first team.
+#[derive(Clone, Default)]
+pub struct Bootstrap {
+    pub program_key: String,
+    pub admin_token: String,
+}
+
+/// A request for a sandbox. What is left out comes from the template.
+///
+/// Its JSON is what an idempotency key is bound to, so maps in it must be ordered.
+#[derive(Clone, Default, Serialize)]
+pub struct NewSandbox {
+    /// `None` means `base`.
+    pub template: Option<String>,
+    pub name: Option<String>,
+    pub timeout: Option<Duration>,
+    pub metadata: Pairs,
+    pub env: Pairs,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub settings: Settings,
+    pub idempotency_key: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PageRequest {
+    pub limit: Option<u32>,
+    /// The `next` of the page before.
+    pub token: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// `None` on the last page.
+    pub next: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Connected {
+    pub sandbox: berth_model::Sandbox,
+    /// Whether it was paused before.
+    pub resumed: bool,
+}
+
+/// Both last as long as the sandbox's ID.
+#[derive(Clone)]
+pub struct Tokens {
+    /// Opens commands and files.
+    pub access: String,
+    /// Opens private ports.
+    pub traffic: String,
+}
+
+/// The way to a running sandbox. It may be a moment old; the host has the last word.
+#[derive(Clone)]
+pub struct Route {
+    pub sandbox: SandboxId,
+    pub team: TeamId,
+    pub host: HostId,
+    pub generation: u64,
+    pub tokens: Tokens,
+    pub ingress: Ingress,
+}
+
+#[derive(Clone, Debug)]
+pub struct Metrics {
+    /// The totals that the samples are parts of.
+    pub resources: berth_model::Resources,
+    /// Oldest first.
+    pub samples: Vec<berth_proto::host::Sample>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pool {
+    pub template: String,
+    /// On all hosts together.
+    pub ready: u32,
+    /// For each host.
+    pub target: u32,
+}

@@ -1,0 +1,68 @@
+//! The work that no request or report sets off.
+
+use std::time::Duration;
+
+use berth_store::Wakeup;
+use tokio::sync::broadcast::{Receiver, error::RecvError};
+
+use crate::create::{MAX_PLACEMENTS, START_WAIT};
+use crate::{Error, Scheduler, now};
+
+const REFRESH_EVERY: Duration = Duration::from_secs(2);
+const PRUNE_EVERY: Duration = Duration::from_secs(60);
+/// For this long after its end, a sandbox says why it ended and holds its idempotency key.
+const KEEP_ENDED: Duration = Duration::from_secs(24 * 3600);
+
+impl Scheduler {
+    pub(crate) fn start_upkeep(&self) {
+        self.every(REFRESH_EVERY, "refresh the hosts", |scheduler| async move {
+            scheduler.refresh_fleet().await
+        });
+        self.every(PRUNE_EVERY, "prune sandboxes", Self::prune);
+        self.until_shutdown(self.clone().heed(self.store().wakeups()));
+    }
+
+    /// Runs `work` now, and again `period` after each time that it finishes.
+    pub(crate) fn every<F>(&self, period: Duration, job: &'static str, work: fn(Self) -> F)
+    where
+        F: Future<Output = Result<(), Error>> + Send + 'static,
+    {
+        let scheduler = self.clone();
+        self.until_shutdown(async move {
+            loop {
+                if let Err(error) = work(scheduler.clone()).await {
+                    tracing::debug!(%error, "cannot {job}");
+                }
+                tokio::time::sleep(period).await;
+            }
+        });
+    }
+
+    fn until_shutdown(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.0.shutdown.clone().run_until_cancelled_owned(work));
+    }
+
+    async fn prune(self) -> Result<(), Error> {
+        self.0.turns.sweep();
+        // A start this old is on a host that never reported again.
+        let asked_before = now() - START_WAIT * (MAX_PLACEMENTS + 1);
+        let store = self.store();
+        Ok(store
+            .prune_sandboxes(now() - KEEP_ENDED, asked_before)
+            .await?)
+    }
+
+    async fn heed(self, mut wakeups: Receiver<Wakeup>) {
+        loop {
+            match wakeups.recv().await {
+                Ok(Wakeup::Route(id)) => self.0.routes.remove(&id),
+                Ok(Wakeup::Credentials) => self.0.callers.clear(),
+                Err(RecvError::Lagged(_)) => {
+                    self.0.routes.clear();
+                    self.0.callers.clear();
+                }
+                Err(RecvError::Closed) => return,
+            }
+        }
+    }
+}
