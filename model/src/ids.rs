@@ -52,6 +52,7 @@ macro_rules! uuid_id {
 
 uuid_id!(TeamId, "team");
 uuid_id!(HostId, "host");
+uuid_id!(SnapshotId, "snapshot");
 
 /// Twenty characters of `[a-z0-9]`: it becomes part of a host name that is split at `-`, and it
 /// cannot be guessed, since it is all that guards a public port.

@@ -11,7 +11,7 @@ mod sandbox;
 mod word;
 
 pub use caller::{Caller, Credential, CredentialKind, Role};
-pub use ids::{HostId, IdError, SandboxId, TeamId};
+pub use ids::{HostId, IdError, SandboxId, SnapshotId, TeamId};
 pub use isolation::{Isolation, UnknownIsolation};
 pub use lifecycle::{Event, Lifecycle, Refusal, State, Wanted};
 pub use resources::Resources;
