@@ -1,1 +1,93 @@
-//! The E2B, REST and gRPC front ends and the port proxy.
+//! The E2B, REST and gRPC front ends and the port proxy, all on one port.
+//!
+//! A request that names a sandbox and a port goes to that sandbox. Every other request is for the
+//! control plane. No guest chooses a byte of the control plane's answers without [`guard`].
+
+mod body;
+mod e2b;
+mod guard;
+mod guest;
+mod listener;
+mod proxy;
+mod target;
+
+use std::io;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use berth_scheduler::Scheduler;
+use http::StatusCode;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tower::ServiceExt;
+
+use crate::e2b::ApiError;
+use crate::proxy::Proxy;
+use crate::target::Target;
+
+#[derive(Clone, Debug, Default)]
+pub struct ApiConfig {
+    /// Gives each port of each sandbox an origin of its own, `<port>-<id>.<domain>`. It may end
+    /// in `:PORT`.
+    pub sandbox_domain: Option<String>,
+}
+
+/// Serves until `shutdown`, and then gives requests in flight a moment to finish.
+pub async fn serve(
+    listener: TcpListener,
+    scheduler: Scheduler,
+    config: ApiConfig,
+    shutdown: CancellationToken,
+) -> io::Result<()> {
+    let envd = e2b::envd::router(scheduler.clone(), &config, shutdown.clone());
+    let front = Arc::new(Front {
+        control: control_plane(&scheduler, &config).route_service(e2b::FILES_PATH, envd.clone()),
+        envd,
+        proxy: Proxy::new(scheduler, shutdown.clone()).map_err(io::Error::other)?,
+        config,
+    });
+    let handle = move |request| Arc::clone(&front).handle(request);
+    listener::run(listener, handle, shutdown).await;
+    Ok(())
+}
+
+fn control_plane(scheduler: &Scheduler, config: &ApiConfig) -> Router {
+    Router::new()
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(readiness))
+        .with_state(scheduler.clone())
+        .merge(e2b::control::router(scheduler.clone(), config))
+        .fallback(e2b::no_route)
+}
+
+async fn readiness(State(scheduler): State<Scheduler>) -> (StatusCode, &'static str) {
+    match scheduler.ready() {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "no host is ready\n"),
+    }
+}
+
+struct Front {
+    config: ApiConfig,
+    control: Router,
+    envd: Router,
+    proxy: Proxy,
+}
+
+impl Front {
+    async fn handle(self: Arc<Self>, mut request: Request) -> Response {
+        let router = match Target::of(&request, self.config.sandbox_domain.as_deref()) {
+            Ok(None) => &self.control,
+            Ok(Some(target)) if target.port == e2b::ENVD_PORT => {
+                request.extensions_mut().insert(target);
+                &self.envd
+            }
+            Ok(Some(target)) => return self.proxy.handle(target, request).await,
+            Err(error) => return ApiError::from(error).into_response(),
+        };
+        router.clone().oneshot(request).await.into_response()
+    }
+}

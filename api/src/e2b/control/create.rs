@@ -1,0 +1,88 @@
+//! Creating a sandbox. Both of E2B's versions take the same body.
+
+use axum::Json;
+use axum::extract::State;
+use berth_model::{Pairs, Settings};
+use berth_scheduler::NewSandbox;
+use http::{HeaderMap, StatusCode};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::network::Network;
+use super::view::Handle;
+use super::{Control, sandbox};
+use crate::e2b::ApiError;
+use crate::e2b::extract::{Key, Payload};
+
+/// Two of E2B's fields need nothing from us. Every sandbox is `secure`, and for `mcp` the client
+/// itself starts a program in the template and reports its absence.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct CreateRequest {
+    #[serde(rename = "templateID")]
+    template: String,
+    timeout: Option<i64>,
+    metadata: Option<Pairs>,
+    env_vars: Option<Pairs>,
+    auto_pause: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    network: Option<Network>,
+    iam: Option<IgnoredAny>,
+    volume_mounts: Option<Vec<IgnoredAny>>,
+}
+
+#[derive(Deserialize)]
+struct AutoResume {
+    enabled: bool,
+}
+
+impl CreateRequest {
+    fn refuse_unsupported(&self) -> Result<(), ApiError> {
+        let resumes = self.auto_resume.as_ref().is_some_and(|it| it.enabled);
+        let mounts = self.volume_mounts.as_ref().is_some_and(|it| !it.is_empty());
+        let asked = [
+            (
+                self.auto_pause == Some(true),
+                "pausing a sandbox (autoPause)",
+            ),
+            (resumes, "pausing a sandbox (autoResume)"),
+            (mounts, "volumes (volumeMounts)"),
+            (self.iam.is_some(), "identity tokens (iam)"),
+        ];
+        match asked.into_iter().find(|(asked, _)| *asked) {
+            Some((_, feature)) => Err(ApiError::unsupported(feature)),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(super) async fn create(
+    State(control): State<Control>,
+    Key(caller): Key,
+    headers: HeaderMap,
+    Payload(request): Payload<CreateRequest>,
+) -> Result<(StatusCode, Json<Handle>), ApiError> {
+    request.refuse_unsupported()?;
+    let idempotency_key = headers.get("idempotency-key").map(|key| key.to_str());
+    let idempotency_key = idempotency_key
+        .transpose()
+        .map_err(|_| ApiError::invalid("the Idempotency-Key header must be ASCII"))?;
+    let network = request.network.unwrap_or_default();
+    let _ = request.allow_internet_access;
+    let new = NewSandbox {
+        template: Some(request.template),
+        timeout: request.timeout.map(sandbox::lifetime).transpose()?,
+        metadata: request.metadata.unwrap_or_default(),
+        env: request.env_vars.unwrap_or_default(),
+        settings: Settings {
+            ingress: network.ingress()?,
+            ..Settings::default()
+        },
+        idempotency_key: idempotency_key.map(str::to_owned),
+        ..NewSandbox::default()
+    };
+    let sandbox = control.scheduler.create(&caller, new).await?;
+    Ok((StatusCode::CREATED, Json(Handle::new(&control, &sandbox))))
+}

@@ -1,0 +1,80 @@
+//! E2B's control plane: the routes that take an API key.
+
+mod create;
+mod list;
+mod network;
+mod sandbox;
+mod telemetry;
+mod view;
+
+use axum::Router;
+use axum::extract::FromRef;
+use axum::routing::{any, get, post};
+use berth_scheduler::Scheduler;
+
+use super::ApiError;
+use super::extract::Key;
+use crate::ApiConfig;
+
+/// Routes that clients call and Berth refuses by name. To serve one, move it into [`router`].
+const UNSUPPORTED: [(&str, &[&str]); 7] = [
+    (
+        "pausing a sandbox",
+        &["/sandboxes/{id}/pause", "/sandboxes/{id}/resume"],
+    ),
+    ("forking a sandbox", &["/sandboxes/{id}/fork"]),
+    ("snapshots", &["/sandboxes/{id}/snapshots", "/snapshots"]),
+    (
+        "volumes",
+        &["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"],
+    ),
+    (
+        "building or managing templates",
+        &[
+            "/templates",
+            "/templates/{*rest}",
+            "/v2/templates/{*rest}",
+            "/v3/templates",
+        ],
+    ),
+    ("changing a sandbox's network", &["/sandboxes/{id}/network"]),
+    ("secrets", &["/secrets", "/secrets/{*rest}"]),
+];
+
+#[derive(Clone)]
+struct Control {
+    scheduler: Scheduler,
+    sandbox_domain: Option<String>,
+}
+
+impl FromRef<Control> for Scheduler {
+    fn from_ref(control: &Control) -> Self {
+        control.scheduler.clone()
+    }
+}
+
+pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
+    let mut router = Router::new()
+        .route("/sandboxes", post(create::create).get(list::list))
+        .route("/v2/sandboxes", post(create::create).get(list::list))
+        .route(
+            "/sandboxes/{id}",
+            get(sandbox::inspect).delete(sandbox::kill),
+        )
+        .route("/sandboxes/{id}/connect", post(sandbox::connect))
+        .route("/v2/sandboxes/{id}/connect", post(sandbox::connect))
+        .route("/sandboxes/{id}/timeout", post(sandbox::set_timeout))
+        .route("/sandboxes/{id}/metrics", get(telemetry::metrics))
+        .route("/sandboxes/{id}/logs", get(telemetry::logs))
+        .method_not_allowed_fallback(super::wrong_method);
+    for (feature, paths) in UNSUPPORTED {
+        for path in paths {
+            let refuse = move |_: Key| async move { ApiError::unsupported(feature) };
+            router = router.route(path, any(refuse));
+        }
+    }
+    router.with_state(Control {
+        scheduler,
+        sandbox_domain: config.sandbox_domain.clone(),
+    })
+}

@@ -1,0 +1,134 @@
+//! The three forms in which E2B's clients read a sandbox. Python needs every field not optional here.
+
+use berth_model::{OnTimeout, Pairs, Sandbox, SandboxId, State};
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+
+use super::Control;
+use super::network::Network;
+use crate::e2b::ENVD_VERSION;
+
+#[derive(Serialize)]
+struct Identity {
+    #[serde(rename = "sandboxID")]
+    id: SandboxId,
+    #[serde(rename = "templateID")]
+    template: String,
+    alias: String,
+    /// Clients require it and never use it.
+    #[serde(rename = "clientID")]
+    client: &'static str,
+    #[serde(rename = "envdVersion")]
+    envd_version: &'static str,
+}
+
+impl From<&Sandbox> for Identity {
+    fn from(sandbox: &Sandbox) -> Self {
+        Self {
+            id: sandbox.id.clone(),
+            template: sandbox.template.clone(),
+            alias: sandbox.template.clone(),
+            client: "berth",
+            envd_version: ENVD_VERSION,
+        }
+    }
+}
+
+/// What a client needs to use a sandbox.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Handle {
+    #[serde(flatten)]
+    identity: Identity,
+    envd_access_token: String,
+    /// Sent even when ports are public, since the interpreter's port never is.
+    traffic_access_token: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    domain: Option<String>,
+}
+
+impl Handle {
+    pub fn new(control: &Control, sandbox: &Sandbox) -> Self {
+        let tokens = control.scheduler.tokens(&sandbox.id);
+        Self {
+            identity: sandbox.into(),
+            envd_access_token: tokens.access,
+            traffic_access_token: tokens.traffic,
+            domain: control.sandbox_domain.clone(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Listed {
+    #[serde(flatten)]
+    identity: Identity,
+    started_at: DateTime<Utc>,
+    end_at: DateTime<Utc>,
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mib: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_mib: u32,
+    state: &'static str,
+    metadata: Pairs,
+}
+
+impl From<&Sandbox> for Listed {
+    fn from(sandbox: &Sandbox) -> Self {
+        Self {
+            identity: sandbox.into(),
+            started_at: sandbox.started_at,
+            end_at: sandbox.deadline,
+            cpu_count: sandbox.resources.cpus,
+            memory_mib: sandbox.resources.memory_mib,
+            disk_mib: sandbox.resources.disk_mib,
+            state: match sandbox.state() {
+                State::Paused => "paused",
+                _ => "running",
+            },
+            metadata: sandbox.metadata.clone(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Detail {
+    #[serde(flatten)]
+    listed: Listed,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    envd_access_token: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    domain: Option<String>,
+    network: Network,
+    lifecycle: Lifecycle,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Lifecycle {
+    on_timeout: &'static str,
+    auto_resume: bool,
+}
+
+impl Detail {
+    pub fn new(control: &Control, sandbox: &Sandbox, envd_access_token: Option<String>) -> Self {
+        let settings = &sandbox.settings;
+        let on_timeout = match settings.on_timeout {
+            OnTimeout::Kill => "kill",
+            OnTimeout::Pause | OnTimeout::PauseFiles => "pause",
+        };
+        Self {
+            listed: sandbox.into(),
+            envd_access_token,
+            domain: control.sandbox_domain.clone(),
+            network: Network::describing(&settings.ingress),
+            lifecycle: Lifecycle {
+                on_timeout,
+                auto_resume: settings.auto_resume,
+            },
+        }
+    }
+}
