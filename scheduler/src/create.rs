@@ -215,6 +215,7 @@ impl Scheduler {
             default_workdir: template.workdir.clone(),
             deadline_unix_ms,
             rules: Some(self.rules_for(sandbox).await?),
+            ..StartRequest::default()
         };
         let mut host = self.host_client(sandbox.host).await?;
         let answer = fleet::within(START_WAIT, host.start(request)).await;
