@@ -4,6 +4,7 @@ pub mod cgroup;
 mod config;
 pub mod driver;
 pub mod guest;
+pub mod image;
 pub mod slot;
 
 pub use config::{HostConfig, HostSettings, IsolationChoice};
