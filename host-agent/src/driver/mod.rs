@@ -3,6 +3,7 @@
 //! A driver owns all that a machine needs on the host: its processes, cgroup, network slot and
 //! disks. Machines outlive the host agent, so dropping one leaves it running.
 
+pub mod gvisor;
 pub mod process;
 
 use std::fmt;
