@@ -75,6 +75,8 @@ CREATE TABLE sandboxes (
     host uuid NOT NULL REFERENCES hosts,
     isolation text NOT NULL,
     start_path text,
+    -- Until it has run, nobody has put anything in it, and its row may be thrown away.
+    has_run boolean NOT NULL DEFAULT false,
 
     -- A key lasts as long as its row. The hash tells a retry from another request.
     idempotency_key text,

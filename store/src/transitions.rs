@@ -120,7 +120,7 @@ impl Store {
             "UPDATE sandboxes SET
                  wanted = $6, observed = $7, generation = $8,
                  host = coalesce($9, host), isolation = coalesce($10, isolation),
-                 start_path = coalesce($11, start_path),
+                 start_path = coalesce($11, start_path), has_run = has_run OR $7 = 'running',
                  started_at = started_at + $12::bigint * interval '1 millisecond',
                  deadline = deadline + $12::bigint * interval '1 millisecond',
                  ended_at = coalesce(ended_at, $13), end_cause = coalesce(end_cause, $14),
@@ -157,7 +157,7 @@ impl Store {
         let deleted = sqlx::query!(
             "DELETE FROM sandboxes
              WHERE team = $1 AND id = $2 AND generation = $3 AND state = 'starting'
-                 AND start_path IS NULL",
+                 AND NOT has_run",
             sandbox.team.0,
             sandbox.id.as_str(),
             number::<_, i64>(sandbox.lifecycle.generation)?,
@@ -197,7 +197,7 @@ impl Store {
                 "DELETE FROM sandboxes WHERE id IN (
                      SELECT id FROM sandboxes
                      WHERE (observed = 'ended' AND ended_at < $1)
-                         OR (observed = 'starting' AND start_path IS NULL AND started_at < $2)
+                         OR (observed = 'starting' AND NOT has_run AND started_at < $2)
                      LIMIT $3 FOR UPDATE SKIP LOCKED
                  )",
                 ended_before,
