@@ -5,10 +5,13 @@
 
 mod body;
 mod e2b;
+mod grpc;
 mod guard;
 mod guest;
 mod listener;
 mod proxy;
+mod public;
+mod rest;
 mod target;
 
 use std::io;
@@ -43,8 +46,9 @@ pub async fn serve(
     shutdown: CancellationToken,
 ) -> io::Result<()> {
     let envd = e2b::envd::router(scheduler.clone(), &config, shutdown.clone());
+    let control = control_plane(&scheduler, &config, &shutdown)?;
     let front = Arc::new(Front {
-        control: control_plane(&scheduler, &config).route_service(e2b::FILES_PATH, envd.clone()),
+        control: control.route_service(e2b::FILES_PATH, envd.clone()),
         envd,
         proxy: Proxy::new(scheduler, shutdown.clone()).map_err(io::Error::other)?,
         config,
@@ -54,13 +58,23 @@ pub async fn serve(
     Ok(())
 }
 
-fn control_plane(scheduler: &Scheduler, config: &ApiConfig) -> Router {
-    Router::new()
+fn control_plane(
+    scheduler: &Scheduler,
+    config: &ApiConfig,
+    shutdown: &CancellationToken,
+) -> io::Result<Router> {
+    let api = public::Api {
+        scheduler: scheduler.clone(),
+        sandbox_domain: config.sandbox_domain.clone(),
+    };
+    Ok(Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
         .with_state(scheduler.clone())
         .merge(e2b::control::router(scheduler.clone(), config))
-        .fallback(e2b::no_route)
+        .merge(rest::router(api.clone()))
+        .merge(grpc::router(api, shutdown.clone()).map_err(io::Error::other)?)
+        .fallback(e2b::no_route))
 }
 
 async fn readiness(State(scheduler): State<Scheduler>) -> (StatusCode, &'static str) {

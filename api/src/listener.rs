@@ -26,6 +26,8 @@ use crate::body;
 const MAX_CONNECTIONS: usize = 16_384;
 const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
 const MAX_HEADER_BYTES: u32 = 256 << 10;
+/// Many streams' worth, so that a command that does not read its input holds up no other call.
+const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 const FIRST_REQUEST_WAIT: Duration = Duration::from_secs(10);
 /// Longer than clients pool connections, so that we never close one as they reuse it.
 const NEXT_REQUEST_WAIT: Duration = Duration::from_secs(620);
@@ -101,6 +103,7 @@ fn protocols() -> Builder<TokioExecutor> {
         .http2()
         .timer(TokioTimer::new())
         .keep_alive_interval(PROBE_AFTER)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
         .max_header_list_size(MAX_HEADER_BYTES);
     builder

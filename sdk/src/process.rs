@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures::{StreamExt, stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Streaming;
 
 use crate::{Command, Error, ExitStatus, Result, Sandbox};
@@ -59,6 +60,8 @@ pub struct Process {
     input: ProcessInput,
     responses: Streaming<ExecResponse>,
     exit: Option<ExitStatus>,
+    /// A call stays open while its input does, and a clone of `input` may outlive us.
+    _hang_up: DropGuard,
 }
 
 /// The way into a running command. Feed it from another task than the one that reads the output,
@@ -90,6 +93,9 @@ impl Sandbox {
         });
         let (sender, receiver) = mpsc::channel(QUEUED_MESSAGES);
         let messages = stream::iter([start]).chain(ReceiverStream::new(receiver));
+        let dropped = CancellationToken::new();
+        let _hang_up = dropped.clone().drop_guard();
+        let messages = messages.take_until(dropped.cancelled_owned());
         let requests = messages.map(Some).map(|message| ExecRequest { message });
         let mut service = SandboxesClient::new(self.client.channel().await?);
         let call = service.exec(self.client.grpc_request(requests)).await;
@@ -100,6 +106,7 @@ impl Sandbox {
                 input: ProcessInput(sender),
                 responses,
                 exit: None,
+                _hang_up,
             }),
             _ => Err(Error::Unexpected("output before the command began".into())),
         }

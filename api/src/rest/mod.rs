@@ -1,0 +1,85 @@
+//! Our REST API. Each module declares its routes once, for the router and for `openapi.json`.
+
+mod exec;
+mod extract;
+mod files;
+mod observe;
+mod openapi;
+mod pools;
+mod sandboxes;
+
+use axum::Router;
+use axum::extract::OriginalUri;
+use axum::middleware::map_response;
+use axum::response::Response;
+use axum::routing::get;
+use http::Method;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+
+use crate::guard;
+use crate::public::{Api, ApiError, ErrorCode};
+
+const PREFIX: &str = "/berth/v1";
+
+pub(crate) fn router(api: Api) -> Router {
+    let (routes, declared) = OpenApiRouter::new()
+        .merge(sandboxes::routes())
+        .merge(exec::routes())
+        .merge(files::routes())
+        .merge(observe::routes())
+        .merge(pools::routes())
+        .split_for_parts();
+    let routes = routes
+        .route(
+            "/openapi.json",
+            get(axum::Json(openapi::document(declared))),
+        )
+        .fallback(no_route)
+        .method_not_allowed_fallback(wrong_method)
+        // On every answer, since file names and error messages are a guest's content too.
+        .layer(map_response(confine));
+    Router::new().nest(PREFIX, routes).with_state(api)
+}
+
+/// The shape of every list.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Page<T> {
+    pub items: Vec<T>,
+    /// The `cursor` for the next page, or null on the last.
+    pub next_cursor: Option<String>,
+}
+
+impl<T> Page<T> {
+    pub fn new(items: impl IntoIterator<Item = impl Into<T>>, next_cursor: Option<String>) -> Self {
+        let items = items.into_iter().map(Into::into).collect();
+        Self { items, next_cursor }
+    }
+
+    /// A list that has only one page.
+    pub fn whole(items: impl IntoIterator<Item = impl Into<T>>) -> Self {
+        Self::new(items, None)
+    }
+}
+
+async fn confine(mut response: Response) -> Response {
+    guard::confine(response.headers_mut());
+    response
+}
+
+async fn no_route(OriginalUri(uri): OriginalUri) -> ApiError {
+    let message = format!(
+        "there is no route {}; see {PREFIX}/openapi.json",
+        uri.path()
+    );
+    ApiError::new(ErrorCode::NotFound, message)
+}
+
+async fn wrong_method(method: Method, OriginalUri(uri): OriginalUri) -> ApiError {
+    let message = format!(
+        "{} does not take {method}; see {PREFIX}/openapi.json",
+        uri.path()
+    );
+    ApiError::new(ErrorCode::MethodNotAllowed, message)
+}
