@@ -100,3 +100,77 @@ impl Lifecycle {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn event() -> impl Strategy<Value = Event> {
+        prop_oneof![
+            3 => (1..4u64).prop_map(Event::Started),
+            3 => (1..4u64).prop_map(Event::Moved),
+            1 => (1..4u64).prop_map(Event::Stopped),
+            1 => Just(Event::KillRequested),
+        ]
+    }
+
+    /// Any that events lead to, from a new sandbox or a paused one.
+    fn lifecycle() -> impl Strategy<Value = Lifecycle> {
+        let paused = Lifecycle {
+            wanted: Wanted::Paused,
+            observed: State::Paused,
+            generation: 1,
+        };
+        let first = prop_oneof![4 => Just(Lifecycle::NEW), 1 => Just(paused)];
+        (first, prop::collection::vec(event(), 0..8)).prop_map(|(first, events)| {
+            let step = |now: Lifecycle, event| now.apply(event).unwrap_or(now);
+            events.into_iter().fold(first, step)
+        })
+    }
+
+    proptest! {
+        #[test]
+        fn an_end_is_final_and_no_generation_comes_back(before in lifecycle(), event in event()) {
+            let after = before.apply(event).unwrap_or(before);
+            prop_assert!(after.generation >= before.generation);
+            prop_assert!(before.state() != State::Ended || after.state() == State::Ended);
+            prop_assert!(after.observed != State::Ended || after.wanted == Wanted::Ended);
+        }
+
+        #[test]
+        fn a_repeated_event_changes_nothing(before in lifecycle(), event in event()) {
+            let once = before.apply(event).unwrap_or(before);
+            prop_assert_eq!(once.apply(event).unwrap_or(once), once);
+        }
+
+        #[test]
+        fn news_of_another_generation_is_refused(now in lifecycle(), other in 1..6u64) {
+            prop_assume!(other != now.generation);
+            prop_assert!(!now.permits(other));
+            for event in [Event::Started(other), Event::Moved(other), Event::Stopped(other)] {
+                prop_assert!(now.apply(event).is_err());
+            }
+        }
+
+        #[test]
+        fn a_kill_leads_out_of_every_state(before in lifecycle()) {
+            let asked = before.apply(Event::KillRequested).unwrap_or(before);
+            prop_assert_eq!(asked.state(), State::Ended);
+            prop_assert!(!asked.permits(asked.generation));
+            let done = asked.apply(Event::Stopped(asked.generation)).unwrap_or(asked);
+            prop_assert_eq!(done.observed, State::Ended);
+        }
+    }
+
+    #[test]
+    fn a_start_runs_on_the_last_host_that_was_tried() {
+        let moved = Lifecycle::NEW.apply(Event::Moved(1)).unwrap();
+        assert_eq!(moved.apply(Event::Started(1)), Err(Refusal::Superseded));
+        let running = moved.apply(Event::Started(2)).unwrap();
+        assert_eq!(running.state(), State::Running);
+        assert!(running.permits(2));
+        assert_eq!(running.apply(Event::Moved(2)), Err(Refusal::Superseded));
+    }
+}

@@ -194,3 +194,89 @@ pub fn check_ingress(ingress: &Ingress) -> Result<(), LimitError> {
         "must be an ASCII host name with an optional port, such as localhost:${PORT}",
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pairs(count: usize, value_bytes: usize) -> Pairs {
+        let pair = |number| (format!("k{number}"), "v".repeat(value_bytes));
+        (0..count).map(pair).collect()
+    }
+
+    #[test]
+    fn a_name_is_plain_and_unlike_an_id() {
+        for name in ["a", "My_app-2.0", &"n".repeat(MAX_NAME_BYTES)] {
+            assert_eq!(check_sandbox_name(name), Ok(()));
+        }
+        let (long, id) = ("n".repeat(MAX_NAME_BYTES + 1), SandboxId::random());
+        for name in [
+            "",
+            "-rf",
+            "..",
+            "a b",
+            "a/b",
+            "a\0",
+            "é",
+            &long,
+            id.as_str(),
+        ] {
+            assert!(check_sandbox_name(name).is_err(), "{name:?}");
+        }
+    }
+
+    #[test]
+    fn pairs_are_taken_up_to_each_limit_and_refused_past_it() {
+        let refusal = |pairs| check_pairs(&pairs, &METADATA).unwrap_err().to_string();
+        assert_eq!(check_pairs(&pairs(128, 1), &METADATA), Ok(()));
+        assert_eq!(check_pairs(&pairs(3, 16 << 10), &METADATA), Ok(()));
+        assert_eq!(
+            refusal(pairs(129, 1)),
+            "metadata has 129 entries; the limit is 128"
+        );
+        assert_eq!(
+            refusal(pairs(1, (16 << 10) + 1)),
+            r#"the value of the metadata key "k0" is 16385 bytes long; the limit is 16384"#
+        );
+        assert!(refusal(pairs(4, 16 << 10)).ends_with("the limit is 65536"));
+    }
+
+    #[test]
+    fn a_variable_must_fit_into_an_environment() {
+        let check =
+            |name: &str, value: &str| check_variables(&[(name.into(), value.into())].into());
+        assert_eq!(check("odd name", "a=b\n\u{1f980}"), Ok(()));
+        for (name, value) in [("", "v"), ("A=B", "v"), ("A\0", "v"), ("A", "v\0")] {
+            assert!(check(name, value).is_err(), "{name:?}={value:?}");
+        }
+    }
+
+    #[test]
+    fn a_timeout_is_neither_negative_nor_endless() {
+        assert_eq!(timeout_from_seconds(2_592_000), Ok(MAX_TIMEOUT));
+        assert_eq!(
+            timeout_from_seconds(-1),
+            Err(LimitError::NegativeTimeout(-1))
+        );
+        assert!(timeout_from_seconds(2_592_001).is_err());
+        assert!(timeout_from_seconds(i64::MAX).is_err());
+    }
+
+    #[test]
+    fn a_host_mask_cannot_carry_another_header() {
+        let check = |mask: &str| {
+            check_ingress(&Ingress {
+                mask_host: Some(mask.into()),
+                ..Ingress::default()
+            })
+        };
+        assert_eq!(check("app.example.test:${PORT}"), Ok(()));
+        assert!(check("a\r\nCookie: b").is_err());
+    }
+
+    #[test]
+    fn quoted_text_is_short_and_holds_no_control_character() {
+        let shown = quoted(&"\u{1b}é".repeat(1000));
+        assert!(shown.len() < 400 && !shown.contains('\u{1b}'), "{shown}");
+    }
+}

@@ -106,3 +106,109 @@ pub fn place<'a>(
         (None, None) => Err(NoPlace::NoHosts),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    type Host = (HostFacts, HostLoad);
+
+    fn demand(min_isolation: Option<Isolation>) -> Demand<'static> {
+        Demand {
+            template: "base",
+            resources: Resources::default(),
+            min_isolation,
+        }
+    }
+
+    fn host(isolation: Isolation, template: &str, free_memory_mib: u64, ready: u32) -> Host {
+        let facts = HostFacts {
+            id: HostId::random(),
+            name: String::new(),
+            address: String::new(),
+            isolation,
+            runtime_version: String::new(),
+            templates: vec![template.to_owned()],
+            registries: Vec::new(),
+        };
+        let pool = PoolLevel {
+            template: template.to_owned(),
+            resources: Resources::default(),
+            ready,
+        };
+        let load = HostLoad {
+            free_slots: 1,
+            free_memory_mib,
+            pools: vec![pool],
+        };
+        (facts, load)
+    }
+
+    fn choose<'a>(demand: Demand<'_>, hosts: &'a [Host]) -> Result<&'a HostFacts, NoPlace> {
+        place(demand, hosts.iter().map(|(facts, load)| (facts, load)))
+    }
+
+    fn isolation() -> impl Strategy<Value = Isolation> {
+        prop_oneof![Just(Isolation::Gvisor), Just(Isolation::Firecracker)]
+    }
+
+    fn any_host() -> impl Strategy<Value = Host> {
+        let template = prop_oneof![Just("base"), Just("other")];
+        (isolation(), template, 0..1024u64, 0..2u32)
+            .prop_map(|(isolation, template, free, ready)| host(isolation, template, free, ready))
+    }
+
+    proptest! {
+        #[test]
+        fn the_choice_is_able_and_has_room_whenever_any_host_is_and_has(
+            hosts in prop::collection::vec(any_host(), 0..12),
+            min_isolation in prop::option::of(isolation()),
+        ) {
+            let able: Vec<_> = hosts
+                .iter()
+                .filter(|(facts, _)| facts.templates == ["base"])
+                .filter(|(facts, _)| min_isolation.is_none_or(|least| facts.isolation >= least))
+                .collect();
+            let has_room = |(_, load): &&Host| load.free_memory_mib >= 512;
+            match choose(demand(min_isolation), &hosts) {
+                Ok(chosen) => {
+                    let chosen = able.iter().find(|(facts, _)| facts == chosen);
+                    prop_assert_eq!(chosen.map(has_room), Some(able.iter().any(has_room)));
+                }
+                Err(_) => prop_assert!(able.is_empty()),
+            }
+        }
+    }
+
+    #[test]
+    fn a_warm_pool_counts_for_more_than_free_memory() {
+        let hosts = [(9000, 0), (600, 1), (100, 1)]
+            .map(|(free, ready)| host(Isolation::Gvisor, "base", free, ready));
+        assert_eq!(choose(demand(None), &hosts), Ok(&hosts[1].0));
+    }
+
+    #[test]
+    fn a_large_fleet_is_not_scanned() {
+        let (facts, load) = host(Isolation::Gvisor, "base", 4096, 0);
+        let mut fleet = std::iter::repeat_n((&facts, &load), 1000);
+        place(demand(None), &mut fleet).unwrap();
+        assert_eq!(fleet.len(), 1000 - HOSTS_COMPARED);
+    }
+
+    #[test]
+    fn a_refusal_names_what_is_missing() {
+        let hosts = [host(Isolation::Gvisor, "other", 4096, 0)];
+        let strong = Isolation::Firecracker;
+        assert_eq!(choose(demand(None), &[]), Err(NoPlace::NoHosts));
+        assert_eq!(
+            choose(demand(None), &hosts),
+            Err(NoPlace::Template("base".into()))
+        );
+        assert_eq!(
+            choose(demand(Some(strong)), &hosts),
+            Err(NoPlace::Isolation(strong))
+        );
+    }
+}

@@ -1,0 +1,13 @@
+//! The scheduler's operations, against real Postgres and Redis. They need root.
+//!
+//! Hosts are scripted here, so that a test decides the order in which things race. The same
+//! operations meet the real host agent in the end-to-end tests.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
+
+mod access;
+mod create;
+mod host;
+mod listing;
+mod repair;
+mod rig;
