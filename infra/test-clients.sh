@@ -21,8 +21,8 @@ export PATH=$venv/bin:$PATH
 pip install --quiet --disable-pip-version-check --requirement tests/python/requirements.txt
 (cd tests/node && npm ci --no-audit --no-fund)
 
-check tests/python ruff check
-check tests/python ruff format --check
+check . ruff check
+check . ruff format --check
 check tests/python mypy
 check tests/node npm run lint
 check tests/node npm run typecheck
