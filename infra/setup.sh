@@ -65,6 +65,7 @@ list_server_packages() {
   need debian-archive-keyring test -e /usr/share/keyrings/debian-archive-keyring.gpg
   need erofs-utils has mkfs.erofs
   need e2fsprogs has mke2fs
+  need lz4 has lz4
 }
 
 list_test_packages() {

@@ -5,6 +5,9 @@ use std::path::PathBuf;
 use berth_model::HostId;
 use serde::Deserialize;
 
+use crate::driver::firecracker::FirecrackerConfig;
+use crate::image::{self, BaseImage, ImageError, Progress};
+
 #[derive(Clone, Debug)]
 pub struct HostConfig {
     pub id: HostId,
@@ -26,11 +29,24 @@ pub struct HostSettings {
     pub isolation: IsolationChoice,
     /// Images, shared between the installations of this machine.
     pub cache_dir: PathBuf,
+    /// A folder that `berth prepare` made, to use as `base` instead of building it.
+    pub base_image: Option<PathBuf>,
     pub max_sandboxes: u32,
     /// The most that sandboxes' memory limits may add up to. The default is the machine's memory.
     pub memory_mib: Option<u64>,
     /// How long a guest may take to answer after a boot or a restore.
     pub ready_timeout_seconds: u64,
+    pub firecracker: FirecrackerConfig,
+}
+
+impl HostSettings {
+    /// Gives the `base` image, building it first if need be.
+    pub async fn base(&self, progress: Progress) -> Result<BaseImage, ImageError> {
+        match &self.base_image {
+            Some(folder) => image::prebuilt(folder),
+            None => image::base(&self.cache_dir, progress).await,
+        }
+    }
 }
 
 impl Default for HostSettings {
@@ -38,9 +54,11 @@ impl Default for HostSettings {
         Self {
             isolation: IsolationChoice::Auto,
             cache_dir: PathBuf::from("/var/cache/berth"),
+            base_image: None,
             max_sandboxes: 1000,
             memory_mib: None,
             ready_timeout_seconds: 30,
+            firecracker: FirecrackerConfig::default(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod cgroup;
 mod config;
+pub mod doctor;
 pub mod driver;
 pub mod guest;
 pub mod image;

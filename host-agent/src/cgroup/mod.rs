@@ -19,7 +19,8 @@ use nix::unistd::Pid;
 use tokio::time::{Instant, sleep};
 
 use crate::driver::{DriverError, IoContext, MachineId, Priority, ignore_missing};
-use hierarchy::{Folders, Version};
+use hierarchy::Folders;
+pub use hierarchy::Version;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
 /// How long the kernel may take to freeze or end a machine's processes.
@@ -43,15 +44,23 @@ pub struct Cgroup {
     folders: Folders,
 }
 
+fn root() -> Result<&'static Folders, DriverError> {
+    ROOT.as_ref().ok_or_else(|| {
+        let fix = "no writable cgroups with the cpu, memory, pids and freezer controllers; \
+                       run: mount -t cgroup2 none /sys/fs/cgroup";
+        DriverError::Unusable(fix.into())
+    })
+}
+
+/// The version of cgroups that this machine has its controllers in.
+pub fn version() -> Result<Version, DriverError> {
+    Ok(root()?.version)
+}
+
 impl Cgroup {
     /// Names the cgroup, which need not exist.
     pub fn new(installation: &str, id: &MachineId) -> Result<Self, DriverError> {
-        let root = ROOT.as_ref().ok_or_else(|| {
-            let fix = "no writable cgroups with the cpu, memory, pids and freezer controllers; \
-                       run: mount -t cgroup2 none /sys/fs/cgroup";
-            DriverError::Unusable(fix.into())
-        })?;
-        let folders = root.child(&id.host_name(installation));
+        let folders = root()?.child(&id.host_name(installation));
         Ok(Self { folders })
     }
 

@@ -3,8 +3,10 @@
 //! A driver owns all that a machine needs on the host: its processes, cgroup, network slot and
 //! disks. Machines outlive the host agent, so dropping one leaves it running.
 
+pub mod firecracker;
 pub mod gvisor;
 pub mod process;
+mod select;
 
 use std::fmt;
 use std::io;
@@ -14,6 +16,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use berth_model::{Isolation, Resources};
 use serde::{Deserialize, Serialize};
+
+pub use self::select::{remove_machines, select};
 
 /// What every driver needs to know about the installation that it serves.
 #[derive(Clone, Debug)]
@@ -37,6 +41,11 @@ pub struct MachineId(String);
 impl MachineId {
     pub fn random() -> Self {
         Self(hex::encode(rand::random::<[u8; 6]>()))
+    }
+
+    /// The test VM's. It is fixed, so that one left by a crash is found again.
+    pub fn probe() -> Self {
+        Self("0".repeat(12))
     }
 
     pub fn parse(text: &str) -> Option<Self> {

@@ -11,7 +11,7 @@ use url::Url;
 use super::ImageError;
 use super::build::{output_of, tool};
 
-const SUITE: &str = "bookworm";
+pub const SUITE: &str = "bookworm";
 const EXTRA_ROOTS: &str = "/usr/local/share/ca-certificates";
 /// A mirror that is a snapshot needs these.
 const APT_OPTIONS: [&str; 2] = ["Acquire::Check-Valid-Until", "Acquire::Check-Date"];

@@ -16,8 +16,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{blocking, ignore_missing};
+pub(crate) use build::check_tools;
 pub use build::pack;
 use inherited::Inherited;
+pub(crate) use inherited::SUITE;
 pub use progress::Progress;
 use progress::{Display, Step};
 use recipe::Recipe;
@@ -80,6 +82,19 @@ pub async fn base(cache_dir: &Path, progress: Progress) -> Result<BaseImage, Ima
     }
     display.finish();
     load(&folder).ok_or_else(|| at(&folder)(io::ErrorKind::NotFound.into()))
+}
+
+/// Gives an image that was built earlier, perhaps on another machine.
+pub fn prebuilt(folder: &Path) -> Result<BaseImage, ImageError> {
+    let folder = std::path::absolute(folder).map_err(at(folder))?;
+    let cause = format!("holds no {IMAGE_FILE} and {MANIFEST_FILE}; `berth prepare` makes them");
+    load(&folder).ok_or_else(|| at(&folder)(io::Error::other(cause)))
+}
+
+/// The lines of `sources.list` and `apt.conf` with which this host reaches Debian's packages.
+pub(crate) async fn debian_sources() -> Result<(Vec<String>, String), ImageError> {
+    let inherited = Inherited::from_host().await?;
+    Ok((inherited.apt_sources, inherited.apt_options))
 }
 
 fn load(folder: &Path) -> Option<BaseImage> {

@@ -25,7 +25,7 @@ use bundle::Bundle;
 use console::Console;
 use launch::{Launch, Origin};
 use machine::GvisorMachine;
-use runsc::Runsc;
+pub(crate) use runsc::Runsc;
 
 /// What the sentry needs for itself, beyond the guest's memory.
 const SENTRY_MEMORY_BYTES: u64 = 64 << 20;
