@@ -6,7 +6,7 @@ TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 # Tests start sandboxes, so they run as root, while the build does not.
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
-.PHONY: run test lint test-rust test-clients sqlx setup setup-tests
+.PHONY: run bench test lint test-rust test-clients sqlx setup setup-tests
 .NOTPARALLEL:
 
 # Flags for `berth up` go in ARGS: make run ARGS='--listen 127.0.0.1:8080'
@@ -28,6 +28,12 @@ test-rust: setup-tests
 test-clients: setup-tests
 	cargo test --locked --workspace --no-run
 	infra/test-clients.sh $(TARGET_DIR)/debug/berth
+
+# Benchmarks and flags go in ARGS: make bench ARGS='create --samples 100'
+bench: setup
+	cargo build --locked --release --package berth --package berth-load-tests
+	$(SUDO) $(TARGET_DIR)/release/berth-load-tests --berth $(TARGET_DIR)/release/berth \
+		--json $(TARGET_DIR)/bench.json $(ARGS)
 
 # Refreshes .sqlx/ after a query or a migration has changed.
 sqlx: setup

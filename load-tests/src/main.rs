@@ -1,2 +1,63 @@
-//! Berth's benchmarks.
-fn main() {}
+//! Berth's benchmarks. Each target is a ratio or a difference measured within one run, so that it
+//! means the same on any machine.
+
+mod benchmarks;
+mod e2b;
+mod report;
+mod server;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+
+use crate::benchmarks::Benchmark;
+use crate::report::Report;
+
+/// Runs benchmarks, each against a `berth up` of its own. Needs root.
+#[derive(Parser)]
+struct Options {
+    /// Which to run [default: all]
+    benchmarks: Vec<Benchmark>,
+    /// The berth binary to measure
+    #[arg(long, env = "BERTH_BIN")]
+    berth: PathBuf,
+    /// Where to write the figures
+    #[arg(long, default_value = "bench.json")]
+    json: PathBuf,
+    /// How many times each latency is measured
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    samples: u32,
+    /// The size of each transfer and download
+    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
+    transfer_mib: u32,
+}
+
+#[tokio::main]
+async fn main() -> Result<ExitCode> {
+    let options = Options::parse();
+    let chosen = match options.benchmarks.as_slice() {
+        [] => Benchmark::value_variants(),
+        chosen => chosen,
+    };
+    let mut report = Report::default();
+    for benchmark in chosen {
+        // Dropping a benchmark removes its installation.
+        tokio::select! {
+            outcome = benchmark.run(&options) => report.add(&benchmark.name(), outcome),
+            _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
+        }
+    }
+    std::fs::write(&options.json, report.to_json(&options)?)
+        .with_context(|| format!("cannot write {}", options.json.display()))?;
+    println!(
+        "{}; figures in {}",
+        report.verdict(),
+        options.json.display()
+    );
+    Ok(match report.passed() {
+        true => ExitCode::SUCCESS,
+        false => ExitCode::FAILURE,
+    })
+}

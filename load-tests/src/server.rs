@@ -1,0 +1,138 @@
+//! A `berth up` in a folder of its own, which is removed with all its sandboxes on drop.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use berth_sdk::Client;
+use tempfile::TempDir;
+
+use crate::e2b::E2b;
+
+/// The first start on a machine builds the `base` template.
+const START_WAIT: Duration = Duration::from_secs(20 * 60);
+const REFILL_WAIT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Server {
+    process: Process,
+    /// With the administrator's token.
+    pub client: Client,
+    pub e2b: E2b,
+}
+
+struct Process {
+    binary: PathBuf,
+    child: Child,
+    folder: TempDir,
+}
+
+impl Server {
+    pub async fn start(binary: &Path, config: &str) -> Result<Self> {
+        let mut process = Process::spawn(binary, config)?;
+        let exports = process.exports().await?;
+        let variable = |name: &str| {
+            let prefix = format!("export {name}=");
+            let value = exports.lines().find_map(|line| line.strip_prefix(&prefix));
+            value.with_context(|| format!("berth up did not export {name}"))
+        };
+        Ok(Self {
+            client: Client::new(variable("BERTH_URL")?, variable("BERTH_TOKEN")?)?,
+            e2b: E2b::new(variable("E2B_API_URL")?, variable("E2B_API_KEY")?)?,
+            process,
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.child.id()
+    }
+
+    /// What marks this installation's namespaces.
+    pub fn installation(&self) -> Result<String> {
+        let text = fs::read(self.process.data_dir().join("installation.json"))?;
+        let identity: serde_json::Value = serde_json::from_slice(&text)?;
+        let id = identity["id"]
+            .as_str()
+            .context("the installation has no ID")?;
+        Ok(id.to_owned())
+    }
+
+    pub async fn pools_are_full(&self) -> Result<()> {
+        let deadline = Instant::now() + REFILL_WAIT;
+        while self
+            .client
+            .pools()
+            .await?
+            .iter()
+            .any(|pool| pool.ready < pool.target)
+        {
+            ensure!(Instant::now() < deadline, "the pool did not refill");
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
+}
+
+impl Process {
+    fn spawn(binary: &Path, config: &str) -> Result<Self> {
+        // Not /tmp, which may be memory, since sandboxes' disks go here.
+        let folder = TempDir::with_prefix_in("berth-bench-", "/var/tmp")?;
+        let path = |name| folder.path().join(name);
+        fs::write(path("config.toml"), config)?;
+        let log = File::create(path("log"))?;
+        let child = Command::new(binary)
+            .args(["up", "--listen", "127.0.0.1:0", "--data-dir"])
+            .arg(path("data"))
+            .arg("--config")
+            .arg(path("config.toml"))
+            .stdin(Stdio::null())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            .spawn()
+            .with_context(|| format!("cannot run {}", binary.display()))?;
+        let binary = binary.to_owned();
+        Ok(Self {
+            binary,
+            child,
+            folder,
+        })
+    }
+
+    fn data_dir(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    /// Waits for the file that `berth up` writes once it is ready.
+    async fn exports(&mut self) -> Result<String> {
+        let deadline = Instant::now() + START_WAIT;
+        while self.child.try_wait()?.is_none() && Instant::now() < deadline {
+            if let Ok(exports) = fs::read_to_string(self.data_dir().join("env")) {
+                return Ok(exports);
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        let log = fs::read_to_string(self.folder.path().join("log"))?;
+        bail!(
+            "berth up did not start: {}",
+            log.lines().last().unwrap_or_default()
+        )
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let mut down = Command::new(&self.binary);
+        down.args(["down", "--data-dir"]).arg(self.data_dir());
+        if !down.output().is_ok_and(|output| output.status.success()) {
+            self.folder.disable_cleanup(true);
+            eprintln!(
+                "cleaning up failed; run: berth down --data-dir {}",
+                self.data_dir().display()
+            );
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
