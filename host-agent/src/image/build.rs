@@ -15,6 +15,7 @@ use url::Url;
 use super::progress::{Display, Step};
 use super::recipe::Recipe;
 use super::{ImageError, at};
+use crate::driver::process;
 
 const BUILD_LIMIT: Duration = Duration::from_secs(3600);
 const ERRORS_QUOTED: usize = 4;
@@ -152,6 +153,15 @@ pub async fn pack(root: &Path, into: &Path) -> Result<(), ImageError> {
     command.args(["--quiet", "-Enoinline_data", "-x-1", "--"]);
     command.args([into, root]);
     output_of(command, "packing the image").await.map(drop)
+}
+
+/// Removes a tree without waiting. On a disk that trims each freed file, this takes minutes.
+pub fn discard(tree: &Path) -> io::Result<()> {
+    let mut command = tool("rm");
+    command.args(["-rf", "--one-file-system", "--"]).arg(tree);
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    process::detach(command.as_std_mut());
+    command.kill_on_drop(false).spawn().map(drop)
 }
 
 fn too_slow() -> String {

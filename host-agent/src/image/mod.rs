@@ -76,9 +76,12 @@ pub async fn base(cache_dir: &Path, progress: Progress) -> Result<BaseImage, Ima
     if load(&folder).is_none() {
         let scratch = folder.with_extension("partial");
         remove_tree(&scratch).await?;
-        let built = build_into(&folder, &scratch, &recipe, &lock, &display).await;
-        let cleared = remove_tree(&scratch).await;
-        built.and(cleared)?;
+        if let Err(error) = build_into(&folder, &scratch, &recipe, &lock, &display).await {
+            // The build's error says more, and the next build clears what is left.
+            let _ = remove_tree(&scratch).await;
+            return Err(error);
+        }
+        build::discard(&scratch).map_err(at(&scratch))?;
     }
     display.finish();
     load(&folder).ok_or_else(|| at(&folder)(io::ErrorKind::NotFound.into()))
