@@ -151,6 +151,11 @@ pub trait Driver: Send + Sync {
     /// A checkpoint restores only under the version that wrote it.
     fn runtime_version(&self) -> &str;
 
+    /// Whether this host still has the runtime that wrote a checkpoint.
+    fn can_restore(&self, runtime_version: &str) -> bool {
+        runtime_version == self.runtime_version()
+    }
+
     /// Starts a machine with an empty writable disk. Its agent may not be listening yet.
     /// A failed start leaves nothing behind.
     async fn boot(
@@ -180,6 +185,11 @@ pub trait Driver: Send + Sync {
 pub trait Machine: Send + Sync {
     /// The namespace on the host's side of the guest's only link.
     fn slot(&self) -> &crate::slot::Slot;
+
+    /// The version that writes this machine's checkpoints. `None` means the driver's own.
+    fn runtime_version(&self) -> Option<&str> {
+        None
+    }
 
     /// Writes memory and writable disk into an empty folder, as plain files. The machine runs on
     /// afterwards, whether or not this succeeds.

@@ -1,7 +1,7 @@
 //! Starts a sentry, by booting or restoring, in the surroundings that `runsc` has to see.
 
 use std::ffi::CString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
@@ -65,7 +65,8 @@ impl Launch<'_> {
         let status = status.context(action)?.context(action)?;
 
         match find_sentry(self.bundle, self.cgroup)? {
-            Some((_, sentry)) if status.success() => {
+            Some((pid, sentry)) if status.success() => {
+                self.die_as_one(pid)?;
                 if shown_cpus != host_cpus {
                     self.spread_over(&host_cpus)?;
                 }
@@ -101,6 +102,17 @@ impl Launch<'_> {
         command.stdout(self.console.writer()?);
         command.stderr(self.console.writer()?);
         Ok(command)
+    }
+
+    /// Makes the sentry the kernel's victim when memory runs out, which ends the whole machine.
+    /// gVisor does not survive the loss of a stub: the threads that were asleep in it hang for ever.
+    fn die_as_one(&self, sentry: Pid) -> Result<(), DriverError> {
+        let rank = |process, score| fs::write(format!("/proc/{process}/oom_score_adj"), score);
+        for process in self.cgroup.processes()? {
+            // Later stubs inherit this. It only widens the margin, so a refusal is harmless.
+            let _ = rank(process, "-999");
+        }
+        rank(sentry, "1000").context("rank the sandbox for the out-of-memory killer")
     }
 
     /// Lets the machine use any CPU again: its cap is a share of time, not a set of cores.

@@ -51,6 +51,10 @@ impl Machine for GvisorMachine {
         &self.slot
     }
 
+    fn runtime_version(&self) -> Option<&str> {
+        Some(self.runsc.version())
+    }
+
     async fn checkpoint(&self, into: &Path) -> Result<(), DriverError> {
         const ACTION: &str = "checkpoint the sandbox";
         // The sentry writes the checkpoint itself.
@@ -67,7 +71,7 @@ impl Machine for GvisorMachine {
         let child = blocking(move || command.kill_on_drop(true).spawn()).await;
         let status = timeout(CHECKPOINT_LIMIT, child.context(ACTION)?.wait()).await;
         if status.context(ACTION)?.context(ACTION)?.success() {
-            return Ok(());
+            return self.runsc.note_in(into);
         }
         Err(DriverError::Runtime {
             action: ACTION,

@@ -46,7 +46,7 @@ impl GvisorDriver {
             let fix = "sandboxes need root; run the same command with sudo";
             return Err(DriverError::Unusable(fix.into()));
         }
-        let runsc = Runsc::find().await?;
+        let runsc = Runsc::installed(&context.cache_dir).await?;
         let driver = Self { context, runsc };
         let trial = MachineId::random();
         driver.cgroup(&trial)?;
@@ -86,12 +86,17 @@ impl GvisorDriver {
         priority: Priority,
     ) -> Result<Arc<dyn Machine>, DriverError> {
         let (bundle, cgroup) = (self.bundle(&spec.id), self.cgroup(&spec.id)?);
+        let runsc = match origin {
+            Origin::Boot { .. } => self.runsc.clone(),
+            Origin::Restore { checkpoint } => self.runsc.noted_in(checkpoint)?,
+        };
         bundle.fill(spec)?;
+        runsc.note_in(bundle.folder())?;
         cgroup.create(&limits(&spec.resources), priority)?;
         let mut slot = Slot::create(&self.context.installation, &spec.id, Wiring::Veth).await?;
         let console = Console::new()?;
         let launch = Launch {
-            runsc: &self.runsc,
+            runsc: &runsc,
             bundle: &bundle,
             cgroup: &cgroup,
             console: &console,
@@ -99,7 +104,7 @@ impl GvisorDriver {
         };
         let sentry = launch.run(origin, &mut slot).await?;
         Ok(Arc::new(GvisorMachine {
-            runsc: self.runsc.clone(),
+            runsc,
             bundle,
             cgroup,
             slot,
@@ -127,6 +132,10 @@ impl Driver for GvisorDriver {
         self.runsc.version()
     }
 
+    fn can_restore(&self, runtime_version: &str) -> bool {
+        self.runsc.release(runtime_version).is_some()
+    }
+
     async fn boot(
         &self,
         spec: &MachineSpec,
@@ -152,7 +161,7 @@ impl Driver for GvisorDriver {
             return Ok(None);
         };
         Ok(Some(Arc::new(GvisorMachine {
-            runsc: self.runsc.clone(),
+            runsc: self.runsc.noted_in(bundle.folder())?,
             slot: Slot::open(&self.context.installation, &spec.id)?,
             console: Console::held_by(pid).map_or_else(Console::new, Ok)?,
             bundle,

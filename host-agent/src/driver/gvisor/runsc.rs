@@ -1,14 +1,17 @@
 //! The `runsc` program: finding one that is new enough, and the flags that every call shares.
+//!
+//! A checkpoint restores only under the release that wrote it, so the cache keeps a copy of each.
 
-use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 use std::time::Duration;
+use std::{env, fs, io};
 
 use tokio::time::timeout;
 
 use super::bundle::Bundle;
-use crate::driver::{DriverError, IoContext, process};
+use crate::driver::{DriverError, IoContext, blocking, process};
 
 const PROGRAM: &str = "runsc";
 /// Older releases cannot restore a sandbox that has a network.
@@ -30,42 +33,100 @@ const FLAGS: [&str; 6] = [
     "--traceback=single",
 ];
 
+/// Names the release in a machine's folder and in a checkpoint.
+const VERSION_FILE: &str = "runsc-version";
+
+/// One release, run from its copy in the cache.
 #[derive(Clone)]
 pub struct Runsc {
-    version: Arc<str>,
+    copies: PathBuf,
+    version: String,
 }
 
 impl Runsc {
-    pub async fn find() -> Result<Self, DriverError> {
+    /// The release on `PATH`.
+    pub async fn installed(cache_dir: &Path) -> Result<Self, DriverError> {
         const ACTION: &str = "ask runsc for its version";
-        let mut command = tokio::process::Command::new(PROGRAM);
+        let search_path = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin".into());
+        let mut places = env::split_paths(&search_path).map(|folder| folder.join(PROGRAM));
+        let program = places.find(|program| program.is_file()).ok_or_else(|| {
+            DriverError::Unusable(format!("gVisor (runsc) is not installed; {FIX}"))
+        })?;
+        let mut command = tokio::process::Command::new(&program);
         command.arg("--version").stdin(Stdio::null());
         let output = timeout(VERSION_LIMIT, command.kill_on_drop(true).output()).await;
-        let output = match output.context(ACTION)? {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let cause = "gVisor (runsc) is not installed";
-                return Err(DriverError::Unusable(format!("{cause}; {FIX}")));
-            }
-            output => output.context(ACTION)?,
+        let output = output.context(ACTION)?.context(ACTION)?;
+
+        let runsc = Self {
+            copies: cache_dir.join("runsc"),
+            version: accept(&String::from_utf8_lossy(&output.stdout))?.into(),
         };
-        let version = accept(&String::from_utf8_lossy(&output.stdout))?.into();
-        Ok(Self { version })
+        let copy = runsc.program();
+        let action = format!("copy {} to {}", program.display(), copy.display());
+        blocking(move || keep(&program, &copy))
+            .await
+            .context(action)?;
+        Ok(runsc)
     }
 
     pub fn version(&self) -> &str {
         &self.version
     }
 
+    /// Another release, if this machine has ever run it.
+    pub fn release(&self, version: &str) -> Option<Self> {
+        let (copies, version) = (self.copies.clone(), version.to_owned());
+        let other = Self { copies, version };
+        (is_file_name(&other.version) && other.program().is_file()).then_some(other)
+    }
+
+    pub fn note_in(&self, folder: &Path) -> Result<(), DriverError> {
+        let path = folder.join(VERSION_FILE);
+        fs::write(&path, &self.version).context(format!("write {}", path.display()))
+    }
+
+    /// The release that [`Runsc::note_in`] named in this folder.
+    pub fn noted_in(&self, folder: &Path) -> Result<Self, DriverError> {
+        let path = folder.join(VERSION_FILE);
+        let version = fs::read_to_string(&path).context(format!("read {}", path.display()))?;
+        self.release(&version).ok_or_else(|| {
+            let copies = self.copies.display();
+            DriverError::Unusable(format!(
+                "this needs runsc {version:?}, which {copies} lacks"
+            ))
+        })
+    }
+
+    fn program(&self) -> PathBuf {
+        self.copies.join(&self.version).join(PROGRAM)
+    }
+
     /// A call about one machine. The caller adds the verb, its flags and [`Bundle::name`].
     pub fn command(&self, bundle: &Bundle) -> Command {
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(self.program());
         command.env_clear();
-        command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.args(FLAGS).arg("--root").arg(bundle.runsc_state());
         command.arg("--panic-log").arg(bundle.crash_log());
         process::detach(&mut command);
         command
     }
+}
+
+fn keep(program: &Path, copy: &Path) -> io::Result<()> {
+    let Some(folder) = copy.parent().filter(|_| !copy.exists()) else {
+        return Ok(());
+    };
+    fs::create_dir_all(folder)?;
+    let partial = tempfile::NamedTempFile::new_in(folder)?.into_temp_path();
+    fs::copy(program, &partial)?;
+    // The sentry runs it again as `nobody`.
+    fs::set_permissions(&partial, fs::Permissions::from_mode(0o755))?;
+    fs::File::open(&partial)?.sync_all()?;
+    Ok(partial.persist(copy)?)
+}
+
+fn is_file_name(version: &str) -> bool {
+    version.starts_with(|first: char| first.is_ascii_alphanumeric()) && !version.contains('/')
 }
 
 /// Releases are named by their date: `release-20240729.0` upstream, `0.0~20240729.0` in Debian.
@@ -75,7 +136,7 @@ fn accept(answer: &str) -> Result<&str, DriverError> {
     let mut numbers = version.split(|character: char| !character.is_ascii_digit());
     let date = numbers.find(|number| number.len() == 8);
     match date.and_then(|date| date.parse::<u32>().ok()) {
-        Some(date) if date >= OLDEST_RELEASE => Ok(version),
+        Some(date) if date >= OLDEST_RELEASE && is_file_name(version) => Ok(version),
         _ => Err(DriverError::Unusable(format!(
             "runsc {version:?} is not release {OLDEST_RELEASE} or later; {FIX}"
         ))),
@@ -92,6 +153,22 @@ mod tests {
             let answer = format!("runsc version {version}\nspec: 1.0.2-dev\n");
             assert_eq!(accept(&answer).unwrap(), version);
         }
+    }
+
+    #[test]
+    fn a_checkpoint_finds_its_release_after_an_upgrade() {
+        let (cache, checkpoint) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let [old, new] = ["old", "new"].map(|version| Runsc {
+            copies: cache.path().into(),
+            version: version.into(),
+        });
+        old.note_in(checkpoint.path()).unwrap();
+        let error = new.noted_in(checkpoint.path()).err().unwrap().to_string();
+        assert!(error.contains("needs runsc \"old\""), "{error}");
+
+        keep(Path::new("/bin/true"), &old.program()).unwrap();
+        assert_eq!(new.noted_in(checkpoint.path()).unwrap().version(), "old");
+        assert!(new.release("old/../old").is_none());
     }
 
     #[test]
