@@ -6,6 +6,7 @@ mod isolation;
 mod lifecycle;
 pub mod limits;
 pub mod placement;
+pub mod policy;
 mod resources;
 mod sandbox;
 mod word;
