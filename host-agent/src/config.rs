@@ -1,8 +1,10 @@
 //! What the operator and `berth up` tell a host agent.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use berth_model::HostId;
+use object_store::ObjectStore;
 use serde::Deserialize;
 
 use crate::driver::firecracker::FirecrackerConfig;
@@ -19,6 +21,7 @@ pub struct HostConfig {
     pub run_dir: PathBuf,
     /// Where the control plane serves `Control`, as `unix:PATH`.
     pub control_address: String,
+    pub objects: Arc<dyn ObjectStore>,
     pub settings: HostSettings,
 }
 
@@ -34,6 +37,8 @@ pub struct HostSettings {
     pub max_sandboxes: u32,
     /// The most that sandboxes' memory limits may add up to. The default is the machine's memory.
     pub memory_mib: Option<u64>,
+    /// Disk for files rebuilt from stored snapshots.
+    pub snapshot_cache_mib: u64,
     /// How long a guest may take to answer after a boot or a restore.
     pub ready_timeout_seconds: u64,
     pub firecracker: FirecrackerConfig,
@@ -57,6 +62,7 @@ impl Default for HostSettings {
             base_image: None,
             max_sandboxes: 1000,
             memory_mib: None,
+            snapshot_cache_mib: 20 << 10,
             ready_timeout_seconds: 30,
             firecracker: FirecrackerConfig::default(),
         }

@@ -5,7 +5,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use berth_proto::guest::{
     Claim, Command, ErrorCode, Exit, Frame, Hello, Ping, Request, Start, frame::Body, request::Call,
@@ -148,10 +148,9 @@ impl Guest<'_> {
 
     /// Adds the key, the time and entropy to `claim`, sends it, and takes on the new key.
     pub async fn claim(&mut self, new_key: GuestKey, claim: Claim) -> Result<(), GuestError> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH);
         let claim = Claim {
             new_key: new_key.0.clone(),
-            unix_time_nanos: i64::try_from(now.unwrap_or_default().as_nanos()).unwrap_or(i64::MAX),
+            unix_time_nanos: crate::clock::unix_nanos(),
             entropy: random_bytes(),
             ..claim
         };

@@ -1,14 +1,37 @@
-//! Runs sandboxes on one machine: drivers, pools and network slots.
+//! Runs sandboxes on one machine: drivers, pools, network slots and the audit journal.
 
+mod adoption;
+mod agent;
 pub mod cgroup;
+mod clock;
 mod config;
+mod control;
 pub mod doctor;
 pub mod driver;
 pub mod guest;
+mod host;
 pub mod image;
+mod journal;
+mod machines;
+mod pool;
+mod records;
+mod registry;
+mod relay;
+mod reporter;
+mod sandbox;
+mod service;
 pub mod slot;
+mod storage;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use agent::{HostAgent, HostError, install_guest_agent, remove_all};
 pub use config::{HostConfig, HostSettings, IsolationChoice};
 
 /// The static executable that is PID 1 in every sandbox.
 pub static GUEST_AGENT: &[u8] = include_bytes!(env!("GUEST_AGENT_PATH"));
+
+/// A panic in one sandbox's task must not take every other sandbox's with it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,24 @@
+//! The parts that every task of a host agent shares.
+
+use std::sync::Arc;
+
+use berth_model::HostId;
+use tokio_util::sync::CancellationToken;
+
+use crate::control::Control;
+use crate::journal::Journal;
+use crate::machines::Machines;
+use crate::pool::Pools;
+use crate::registry::Registry;
+use crate::storage::Storage;
+
+pub struct Host {
+    pub id: HostId,
+    pub control: Control,
+    pub journal: Arc<Journal>,
+    pub machines: Arc<Machines>,
+    pub pools: Pools,
+    pub registry: Arc<Registry>,
+    pub storage: Arc<Storage>,
+    pub shutdown: CancellationToken,
+}

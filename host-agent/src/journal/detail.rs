@@ -1,0 +1,90 @@
+//! Makes text from tenants and guests fit to be recorded.
+
+use serde_json::Value;
+
+const MAX_TEXT_BYTES: usize = 16 << 10;
+const MAX_DETAIL_BYTES: usize = 64 << 10;
+/// What even an empty item costs, so that a long list of them is cut too.
+const ITEM_BYTES: usize = 4;
+const MASK: &str = "[secret]";
+const CUT_MARK: &str = "…[cut]";
+
+/// Masks secrets, bounds the size, and replaces NUL, which Postgres cannot store.
+pub fn clean(detail: &mut Value, secrets: &[&str]) {
+    let mut room = MAX_DETAIL_BYTES;
+    clean_within(detail, secrets, &mut room);
+}
+
+fn clean_within(value: &mut Value, secrets: &[&str], room: &mut usize) {
+    *room = room.saturating_sub(ITEM_BYTES);
+    match value {
+        Value::String(text) => clean_text(text, secrets, room),
+        Value::Array(items) => {
+            let mut kept = 0;
+            while kept < items.len() && *room > 0 {
+                clean_within(&mut items[kept], secrets, room);
+                kept += 1;
+            }
+            if kept < items.len() {
+                items.truncate(kept);
+                items.push(CUT_MARK.into());
+            }
+        }
+        // Every field gets room of its own, so that a long one cannot push another out.
+        Value::Object(fields) => fields.values_mut().for_each(|field| clean(field, secrets)),
+        Value::Null | Value::Bool(_) | Value::Number(_) => {}
+    }
+}
+
+fn clean_text(text: &mut String, secrets: &[&str], room: &mut usize) {
+    // Masking comes first, or a cut could leave the start of a secret behind.
+    for secret in secrets.iter().filter(|secret| !secret.is_empty()) {
+        if text.contains(secret) {
+            *text = text.replace(secret, MASK);
+        }
+    }
+    if text.len() > MAX_TEXT_BYTES {
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+        text.push_str(CUT_MARK);
+    }
+    if text.contains('\0') {
+        *text = text.replace('\0', "\u{fffd}");
+    }
+    *room = room.saturating_sub(text.len());
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn secrets_and_nul_never_reach_a_record() {
+        let mut detail = json!({ "args": ["-H", "Key: hunter2\0"], "pid": 7 });
+        clean(&mut detail, &["hunter2", ""]);
+        assert_eq!(
+            detail,
+            json!({ "args": ["-H", "Key: [secret]\u{fffd}"], "pid": 7 })
+        );
+    }
+
+    #[test]
+    fn a_secret_across_the_cut_is_still_masked() {
+        let mut detail = json!(format!(
+            "{}hunter2 and more",
+            "x".repeat(MAX_TEXT_BYTES - 4)
+        ));
+        clean(&mut detail, &["hunter2"]);
+        assert!(detail.as_str().unwrap().ends_with("x[sec…[cut]"));
+    }
+
+    #[test]
+    fn long_arguments_are_cut_without_hiding_the_program() {
+        let mut detail = json!({ "args": vec!["é".repeat(50); 20_000], "program": "curl" });
+        clean(&mut detail, &[]);
+        assert!(detail.to_string().len() < 2 * MAX_DETAIL_BYTES);
+        assert_eq!(detail["args"].as_array().unwrap().last().unwrap(), CUT_MARK);
+        assert_eq!(detail["program"], "curl");
+    }
+}

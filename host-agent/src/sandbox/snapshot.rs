@@ -1,0 +1,131 @@
+//! Takes a snapshot of a running sandbox, one at a time, in a task that no caller can cancel.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use berth_model::{SnapshotId, TeamId};
+use berth_proto::host::SnapshotResponse;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
+use tonic::Status;
+
+use super::{Hold, Sandbox};
+use crate::host::Host;
+use crate::machines::{Instance, MachineError};
+
+const TURN_WAIT: Duration = Duration::from_secs(60);
+/// A control plane that says neither Kill nor Thaw for this long has lost track of the pause.
+const VERDICT_WAIT: Duration = Duration::from_secs(60);
+
+pub struct SnapshotOrder {
+    pub id: SnapshotId,
+    pub team: TeamId,
+    pub memory: bool,
+    pub freeze: bool,
+}
+
+impl Sandbox {
+    pub async fn snapshot(
+        self: Arc<Self>,
+        host: Arc<Host>,
+        order: SnapshotOrder,
+    ) -> Result<SnapshotResponse, Status> {
+        let (instance, _) = self.running().await?;
+        // A pause that is being retried may have left it frozen.
+        self.thaw();
+        let Ok(turn) = timeout(TURN_WAIT, self.snapshot_turn.clone().lock_owned()).await else {
+            return Err(Status::unavailable(
+                "another snapshot of the sandbox is under way; retry",
+            ));
+        };
+        let (reply, outcome) = oneshot::channel();
+        host.machines.tasks.clone().spawn(async move {
+            let outcome = tokio::select! {
+                biased;
+                status = self.gone() => Err(status),
+                outcome = self.save(&host, &instance, &order) => outcome.map_err(|error| {
+                    tracing::warn!(sandbox = %self.id, %error, "could not take a snapshot");
+                    error.status("the snapshot could not be taken")
+                }),
+            };
+            let stays_frozen = order.freeze && outcome.is_ok();
+            if stays_frozen {
+                self.hold.send_replace(Hold::AwaitingVerdict);
+            }
+            if reply.send(outcome).is_ok() && stays_frozen {
+                self.await_verdict(&host).await;
+            }
+            if order.freeze {
+                self.release(&instance).await;
+            }
+            drop(turn);
+        });
+        let lost = |_| Status::internal("the snapshot's task failed");
+        outcome.await.map_err(lost)?
+    }
+
+    /// Ends a wait for the verdict on a pause, if there is one.
+    pub fn thaw(&self) {
+        self.hold.send_if_modified(|hold| {
+            let waiting = *hold == Hold::AwaitingVerdict;
+            if waiting {
+                *hold = Hold::Thawing;
+            }
+            waiting
+        });
+    }
+
+    /// Waits out a pause that is under way. What a guest says meanwhile may not be in the
+    /// snapshot, so no caller may hear it unless the pause fails.
+    pub async fn unheld(&self) {
+        // It cannot fail: `self` holds the sender.
+        let _ = self
+            .hold
+            .subscribe()
+            .wait_for(|hold| *hold == Hold::None)
+            .await;
+    }
+
+    async fn save(
+        &self,
+        host: &Host,
+        instance: &Instance,
+        order: &SnapshotOrder,
+    ) -> Result<SnapshotResponse, MachineError> {
+        let storage = &host.storage;
+        storage.secure_root(&instance.root).await?;
+        if order.freeze {
+            self.hold.send_replace(Hold::Saving);
+        }
+        let capture = storage.capture(instance, order.memory).await?;
+        if order.freeze {
+            instance.machine.freeze().await?;
+        }
+        Ok(SnapshotResponse {
+            root: instance.root.id.to_string(),
+            bytes_stored: storage
+                .store(instance, capture, order.id, order.team)
+                .await?,
+        })
+    }
+
+    async fn await_verdict(&self, host: &Host) {
+        let mut hold = self.hold.subscribe();
+        tokio::select! {
+            _ = hold.wait_for(|hold| *hold == Hold::Thawing) => {}
+            _ = self.gone() => {}
+            () = sleep(VERDICT_WAIT) => {}
+            () = host.shutdown.cancelled() => {}
+        }
+    }
+
+    async fn release(&self, instance: &Instance) {
+        if self.running().await.is_err() {
+            return;
+        }
+        if let Err(error) = instance.machine.thaw().await {
+            tracing::error!(sandbox = %self.id, %error, "could not thaw a sandbox");
+        }
+        self.hold.send_replace(Hold::None);
+    }
+}

@@ -1,0 +1,137 @@
+//! The `Host` gRPC service.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use berth_model::IdError;
+use berth_proto::guest::Frame;
+use berth_proto::host::{
+    GuestInput, KillRequest, KillResponse, LogsRequest, LogsResponse, MetricsRequest,
+    MetricsResponse, SetDeadlineRequest, SetDeadlineResponse, SetRulesRequest, SetRulesResponse,
+    SnapshotRequest, SnapshotResponse, StartRequest, StartResponse, ThawRequest, ThawResponse,
+    host_server,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::host::Host;
+use crate::pool::{Origin, Template};
+use crate::records::SandboxRecord;
+use crate::relay;
+use crate::sandbox::{Change, Owner, Rules, SnapshotOrder};
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub struct Service(pub Arc<Host>);
+
+#[tonic::async_trait]
+impl host_server::Host for Service {
+    async fn start(&self, request: Request<StartRequest>) -> Answer<StartResponse> {
+        let (host, request) = (&self.0, request.into_inner());
+        let memory_use = request.memory();
+        let origin = Origin::try_from(request.origin.unwrap_or_default())?;
+        if host.shutdown.is_cancelled() {
+            return Err(Status::unavailable("the host agent is stopping"));
+        }
+        let rules = Rules::try_from(request.rules.unwrap_or_default())?;
+        let reference = request.sandbox.unwrap_or_default();
+        let record = SandboxRecord {
+            id: parse(&reference.id)?,
+            generation: reference.generation,
+            team: request.team,
+            deadline_unix_ms: request.deadline_unix_ms,
+            guest_key: Vec::new(),
+            env: request.env,
+            default_user: request.default_user,
+            default_workdir: request.default_workdir,
+            root_denied: rules.policy.root_denied(),
+        };
+        let owner = Owner::new(host, record, origin.resources, Some(rules));
+        let sandbox = match host.registry.admit(owner.sandbox())? {
+            Some(earlier) => earlier,
+            None => {
+                let sandbox = owner.sandbox().clone();
+                host.machines.tasks.spawn(owner.start(origin, memory_use));
+                sandbox
+            }
+        };
+        let (_, path) = sandbox.running().await?;
+        if let (true, Template::Stored(snapshot)) = (request.last_use, origin.template) {
+            host.storage.forget(snapshot);
+        }
+        Ok(Response::new(StartResponse { path: path.into() }))
+    }
+
+    async fn set_deadline(
+        &self,
+        request: Request<SetDeadlineRequest>,
+    ) -> Answer<SetDeadlineResponse> {
+        let request = request.into_inner();
+        let sandbox = self.0.registry.find(request.sandbox.as_ref())?;
+        let change = Change::Deadline(request.deadline_unix_ms);
+        sandbox.change(change).await?;
+        Ok(Response::new(SetDeadlineResponse {}))
+    }
+
+    async fn set_rules(&self, request: Request<SetRulesRequest>) -> Answer<SetRulesResponse> {
+        let request = request.into_inner();
+        let sandbox = self.0.registry.find(request.sandbox.as_ref())?;
+        let rules = Rules::try_from(request.rules.unwrap_or_default())?;
+        sandbox.change(Change::Rules(Arc::new(rules))).await?;
+        Ok(Response::new(SetRulesResponse {}))
+    }
+
+    async fn kill(&self, request: Request<KillRequest>) -> Answer<KillResponse> {
+        if let Ok(sandbox) = self.0.registry.find(request.get_ref().sandbox.as_ref()) {
+            sandbox.kill();
+            sandbox.gone().await;
+        }
+        Ok(Response::new(KillResponse {}))
+    }
+
+    async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {
+        let request = request.into_inner();
+        let sandbox = self.0.registry.find(request.sandbox.as_ref())?;
+        let order = SnapshotOrder {
+            id: parse(&request.snapshot)?,
+            team: parse(&sandbox.team)?,
+            memory: request.memory,
+            freeze: request.freeze,
+        };
+        let stored = sandbox.snapshot(self.0.clone(), order).await?;
+        Ok(Response::new(stored))
+    }
+
+    async fn thaw(&self, request: Request<ThawRequest>) -> Answer<ThawResponse> {
+        self.0
+            .registry
+            .find(request.get_ref().sandbox.as_ref())?
+            .thaw();
+        Ok(Response::new(ThawResponse {}))
+    }
+
+    type GuestStream = ReceiverStream<Result<Frame, Status>>;
+
+    async fn guest(&self, request: Request<Streaming<GuestInput>>) -> Answer<Self::GuestStream> {
+        let frames = relay::open(&self.0.registry, request.into_inner()).await?;
+        Ok(Response::new(ReceiverStream::new(frames)))
+    }
+
+    async fn metrics(&self, request: Request<MetricsRequest>) -> Answer<MetricsResponse> {
+        let sandbox = self.0.registry.find(request.get_ref().sandbox.as_ref())?;
+        let (instance, _) = sandbox.running().await?;
+        let samples = sandbox.samples.all(&instance).await;
+        Ok(Response::new(MetricsResponse { samples }))
+    }
+
+    async fn logs(&self, request: Request<LogsRequest>) -> Answer<LogsResponse> {
+        let sandbox = self.0.registry.find(request.get_ref().sandbox.as_ref())?;
+        let lines = sandbox.logs.since(request.get_ref().since_unix_ms);
+        Ok(Response::new(LogsResponse { lines }))
+    }
+}
+
+fn parse<T: FromStr<Err = IdError>>(id: &str) -> Result<T, Status> {
+    let invalid = |error: IdError| Status::invalid_argument(error.to_string());
+    id.parse().map_err(invalid)
+}

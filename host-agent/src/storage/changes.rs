@@ -1,0 +1,88 @@
+//! Moves a guest's changed files out of it and into another. The host never unpacks them.
+
+use std::path::Path;
+use std::time::Duration;
+
+use berth_proto::guest::{ExportChanges, Frame, ImportChanges, frame::Body, request::Call};
+use berth_proto::wire::CHUNK_BYTES;
+use bytes::BytesMut;
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, timeout_at};
+
+use crate::guest::GuestError;
+use crate::machines::{Instance, MachineError};
+
+/// Beyond the usual patience, a guest earns this much time for each byte: a MiB a second.
+const TIME_PER_BYTE: Duration = Duration::from_micros(1);
+
+/// The time that a transfer has left, so that a guest cannot hold the host by trickling.
+struct Allowance {
+    patience: Duration,
+    deadline: Instant,
+}
+
+impl Allowance {
+    fn new(patience: Duration) -> Self {
+        let deadline = Instant::now() + patience;
+        Self { patience, deadline }
+    }
+
+    fn earn(&mut self, bytes: usize) {
+        self.deadline += TIME_PER_BYTE * u32::try_from(bytes).unwrap_or(u32::MAX);
+    }
+
+    async fn wait<T>(
+        &self,
+        step: impl Future<Output = Result<T, GuestError>>,
+    ) -> Result<T, GuestError> {
+        let late = |_| GuestError::Silent(self.patience);
+        timeout_at(self.deadline, step).await.map_err(late)?
+    }
+}
+
+pub async fn export(instance: &Instance, into: &Path) -> Result<(), MachineError> {
+    // Headers make an archive of small files larger than the disk that holds them.
+    let max_bytes = instance.spec.resources.disk_bytes() * 2;
+    let mut file = File::create_new(into).await?;
+    let mut connection = instance
+        .guest()
+        .open(Call::ExportChanges(ExportChanges {}))
+        .await?;
+    let (mut allowance, mut bytes) = (Allowance::new(instance.patience), 0);
+    while let Some(body) = allowance.wait(connection.next()).await? {
+        if let Body::Data(data) = body {
+            bytes += data.len() as u64;
+            if bytes > max_bytes {
+                return Err(MachineError::TooManyChanges(max_bytes >> 20));
+            }
+            allowance.earn(data.len());
+            file.write_all(&data).await?;
+        }
+    }
+    Ok(file.flush().await?)
+}
+
+pub async fn import(instance: &Instance, archive: &Path) -> Result<(), MachineError> {
+    let mut file = File::open(archive).await?;
+    let mut connection = instance
+        .guest()
+        .open(Call::ImportChanges(ImportChanges {}))
+        .await?;
+    let mut allowance = Allowance::new(instance.patience);
+    loop {
+        let mut data = BytesMut::with_capacity(CHUNK_BYTES);
+        let length = file.read_buf(&mut data).await?;
+        allowance.earn(length);
+        let frame = if length == 0 {
+            Frame::end()
+        } else {
+            Frame::data(data)
+        };
+        // If the guest has stopped reading, its answer says why.
+        if allowance.wait(connection.send(&frame)).await.is_err() || length == 0 {
+            allowance.wait(connection.next()).await?;
+            return Ok(());
+        }
+    }
+}

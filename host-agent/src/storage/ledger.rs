@@ -1,0 +1,66 @@
+//! The host's side of the control plane's record of chunks.
+
+use std::io;
+
+use berth_model::{HostId, SnapshotId};
+use berth_proto::host::ledger_client::LedgerClient;
+use berth_proto::host::{ImageRequest, PinChunksRequest, PinnedChunk};
+use berth_proto::transport;
+use berth_snapshotter::{ChunkHash, Pin, SnapshotError};
+use bytes::Bytes;
+use tonic::Status;
+use tonic::transport::Channel;
+
+use crate::control::bounded;
+
+pub struct Ledger {
+    host: HostId,
+    client: LedgerClient<Channel>,
+}
+
+impl Ledger {
+    pub fn new(host: HostId, address: &str) -> io::Result<Self> {
+        let client = LedgerClient::new(transport::channel(address)?);
+        Ok(Self { host, client })
+    }
+
+    /// True if the image is already stored.
+    pub async fn begin_image(&self, image: SnapshotId) -> Result<bool, SnapshotError> {
+        let answer = bounded(self.client.clone().begin_image(self.about(image))).await;
+        Ok(answer.map_err(|status| refusal(image, &status))?.stored)
+    }
+
+    pub async fn commit_image(&self, image: SnapshotId) -> Result<(), SnapshotError> {
+        let answer = bounded(self.client.clone().commit_image(self.about(image))).await;
+        answer.map(drop).map_err(|status| refusal(image, &status))
+    }
+
+    fn about(&self, image: SnapshotId) -> ImageRequest {
+        ImageRequest {
+            host: self.host.to_string(),
+            image: image.to_string(),
+        }
+    }
+}
+
+impl berth_snapshotter::Ledger for Ledger {
+    async fn pin(&self, snapshot: SnapshotId, hashes: Vec<ChunkHash>) -> Result<Vec<Pin>, String> {
+        let request = PinChunksRequest {
+            host: self.host.to_string(),
+            snapshot: snapshot.to_string(),
+            hashes: hashes
+                .iter()
+                .map(|hash| Bytes::copy_from_slice(&hash.0))
+                .collect(),
+        };
+        let answer = bounded(self.client.clone().pin_chunks(request)).await;
+        let chunks = answer.map_err(|status| status.message().to_owned())?.chunks;
+        let pin = |PinnedChunk { serial, stored }| Pin { serial, stored };
+        Ok(chunks.into_iter().map(pin).collect())
+    }
+}
+
+fn refusal(snapshot: SnapshotId, status: &Status) -> SnapshotError {
+    let reason = status.message().to_owned();
+    SnapshotError::Ledger { snapshot, reason }
+}
