@@ -104,7 +104,7 @@ pub async fn examine(settings: &HostSettings, services: Vec<Check>) -> Vec<Check
     checks.extend(services);
 
     let runsc = Runsc::find().await.map_err(Problem::from_error);
-    let runsc = runsc.map(|runsc| runsc.version().to_owned());
+    let runsc = runsc.map(|(_, version)| version);
     let firecracker = Runtime::find(&settings.firecracker.binary).await;
     let firecracker = firecracker.map(|runtime| format!("{} with its jailer", runtime.version));
     let kvm = kvm::check().map(|()| "the CPU virtualises, and /dev/kvm opens".into());

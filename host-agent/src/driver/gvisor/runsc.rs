@@ -44,8 +44,8 @@ pub struct Runsc {
 }
 
 impl Runsc {
-    /// The release on `PATH`.
-    pub async fn installed(cache_dir: &Path) -> Result<Self, DriverError> {
+    /// The program on `PATH` and its version, if that is new enough.
+    pub async fn find() -> Result<(PathBuf, String), DriverError> {
         const ACTION: &str = "ask runsc for its version";
         let search_path = env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin".into());
         let mut places = env::split_paths(&search_path).map(|folder| folder.join(PROGRAM));
@@ -56,11 +56,15 @@ impl Runsc {
         command.arg("--version").stdin(Stdio::null());
         let output = timeout(VERSION_LIMIT, command.kill_on_drop(true).output()).await;
         let output = output.context(ACTION)?.context(ACTION)?;
+        let version = accept(&String::from_utf8_lossy(&output.stdout))?.to_owned();
+        Ok((program, version))
+    }
 
-        let runsc = Self {
-            copies: cache_dir.join("runsc"),
-            version: accept(&String::from_utf8_lossy(&output.stdout))?.into(),
-        };
+    /// The release on `PATH`, which is copied into the cache when it is first seen.
+    pub async fn installed(cache_dir: &Path) -> Result<Self, DriverError> {
+        let (program, version) = Self::find().await?;
+        let copies = cache_dir.join("runsc");
+        let runsc = Self { copies, version };
         let copy = runsc.program();
         let action = format!("copy {} to {}", program.display(), copy.display());
         blocking(move || keep(&program, &copy))
