@@ -1,0 +1,15 @@
+//! What every driver must do, tested with real machines. It needs root.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `BERTH_TEST_ISOLATION` | `gvisor`, the default, or `firecracker` |
+//! | `BERTH_TEST_PATIENCE` | Multiplies every wait, for slow machines |
+//! | `BERTH_TEST_IMAGE` | A `base` image to use in place of the cache's |
+#![expect(clippy::unwrap_used, reason = "a panic is how a test's helper fails")]
+
+mod base;
+mod caps;
+mod checkpoints;
+mod harness;
+mod lifecycle;
+mod network;
