@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use berth_host_agent::cgroup::Cgroup;
+use berth_host_agent::driver::firecracker::{FirecrackerConfig, FirecrackerDriver};
 use berth_host_agent::driver::gvisor::GvisorDriver;
 use berth_host_agent::driver::{
     Death, Driver, DriverContext, Machine, MachineId, MachineSpec, Priority,
@@ -30,7 +31,7 @@ pub const RESOURCES: Resources = Resources {
 };
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
-static CONTEXT: LazyLock<DriverContext> = LazyLock::new(make_context);
+pub static CONTEXT: LazyLock<DriverContext> = LazyLock::new(make_context);
 static DRIVER: OnceCell<Arc<dyn Driver>> = OnceCell::const_new();
 static IMAGE: OnceCell<PathBuf> = OnceCell::const_new();
 static TEMPLATE: OnceCell<Checkpoint> = OnceCell::const_new();
@@ -45,12 +46,25 @@ pub fn patience() -> Duration {
     Duration::from_secs(60).mul_f64(factor)
 }
 
+pub fn firecracker_config() -> FirecrackerConfig {
+    let usual = FirecrackerConfig::default();
+    FirecrackerConfig {
+        binary: std::env::var_os("BERTH_TEST_FIRECRACKER").map_or(usual.binary, PathBuf::from),
+        kernel_arguments: std::env::var("BERTH_TEST_KERNEL_ARGUMENTS").unwrap_or_default(),
+        api_timeout_seconds: patience().as_secs(),
+        ..usual
+    }
+}
+
 /// A new driver, as a restarted host agent would make it.
 pub async fn new_driver() -> Arc<dyn Driver> {
     let isolation = std::env::var("BERTH_TEST_ISOLATION");
     match isolation.map_or(Isolation::Gvisor, |name| name.parse().unwrap()) {
         Isolation::Gvisor => Arc::new(GvisorDriver::new(CONTEXT.clone()).await.unwrap()),
-        Isolation::Firecracker => panic!("this build has no Firecracker driver"),
+        Isolation::Firecracker => {
+            let driver = FirecrackerDriver::new(CONTEXT.clone(), firecracker_config());
+            Arc::new(driver.await.unwrap())
+        }
     }
 }
 

@@ -126,7 +126,7 @@ impl Jail {
     ) -> io::Result<Command> {
         let mut firecracker = FirecrackerOption::new(&runtime.firecracker);
         firecracker.api_sock(SOCKET).log_path(Some(LOG));
-        firecracker.level("Warning");
+        firecracker.level("Error");
         let largest_file = resources.memory_bytes().max(resources.disk_bytes());
         let largest_file = usize::try_from(largest_file.max(SMALLEST_FILE_LIMIT));
         let (id, group, user) = (self.id.as_str(), group as usize, self.user()? as usize);
