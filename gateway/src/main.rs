@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    berth_gateway::run_child()
+}
