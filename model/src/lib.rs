@@ -1,5 +1,8 @@
 //! Berth's identifiers and rules, free of I/O.
 
+mod access;
+pub mod approval;
+pub mod audit;
 mod caller;
 mod ids;
 mod isolation;
@@ -9,8 +12,10 @@ pub mod placement;
 pub mod policy;
 mod resources;
 mod sandbox;
+pub mod secret;
 mod word;
 
+pub use access::{Access, IdentityTokenSpec};
 pub use caller::{Caller, Credential, CredentialKind, Role};
 pub use ids::{HostId, IdError, SandboxId, SnapshotId, TeamId};
 pub use isolation::{Isolation, UnknownIsolation};
@@ -19,4 +24,5 @@ pub use resources::Resources;
 pub use sandbox::{
     End, EndCause, Ingress, OnTimeout, Pairs, Sandbox, SandboxFilter, Settings, StartPath,
 };
+pub use secret::{Secret, SecretId};
 pub use word::UnknownWord;

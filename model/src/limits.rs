@@ -78,7 +78,7 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-fn require(holds: bool, what: &str, rule: &'static str) -> Result<(), LimitError> {
+pub(crate) fn require(holds: bool, what: &str, rule: &'static str) -> Result<(), LimitError> {
     holds.then_some(()).ok_or_else(|| LimitError::Malformed {
         what: what.to_owned(),
         rule,
@@ -93,7 +93,7 @@ fn check_size(what: &str, size: usize, limit: usize) -> Result<(), LimitError> {
     Ok(())
 }
 
-fn check_count(what: &'static str, count: usize, limit: usize) -> Result<(), LimitError> {
+pub fn check_count(what: &'static str, count: usize, limit: usize) -> Result<(), LimitError> {
     if count > limit {
         return Err(LimitError::TooMany { what, count, limit });
     }

@@ -15,7 +15,7 @@ const FIRST_TEAM: &str = "default";
 const FIRST_KEY: &str = "default";
 const FIRST_PERSON: &str = "admin";
 
-/// One key for each purpose, all from the master key.
+/// One key for each purpose, all from the root key.
 pub(crate) struct Keys {
     access: hmac::Key,
     traffic: hmac::Key,
@@ -23,12 +23,12 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    pub(crate) fn derive(master_key: &[u8; 32]) -> Self {
-        let master = hmac::Key::new(HMAC_SHA256, master_key);
+    pub(crate) fn derive(root_key: &[u8; 32]) -> Self {
+        let root = hmac::Key::new(HMAC_SHA256, root_key);
         let derive = |purpose: &str| {
             hmac::Key::new(
                 HMAC_SHA256,
-                hmac::sign(&master, purpose.as_bytes()).as_ref(),
+                hmac::sign(&root, purpose.as_bytes()).as_ref(),
             )
         };
         Self {

@@ -54,6 +54,7 @@ impl Control for Service {
             let facts = facts(&report)?;
             let host = facts.id;
             scheduler.hear_host(facts, load(&report)).await?;
+            scheduler.repair_rules(host, &report).await?;
             Ok(HostOrders {
                 kill: scheduler.reconcile(host, &report).await?,
                 pools: scheduler.pool_orders().await?,
@@ -68,25 +69,25 @@ impl Control for Service {
         Ok(Response::new(self.0.rules_for(&sandbox).await?))
     }
 
-    async fn ship_audit(&self, _: Request<ShipAuditRequest>) -> Answer<ShipAuditResponse> {
-        Err(Status::unimplemented(
-            "this control plane keeps no audit trail",
-        ))
+    async fn ship_audit(&self, request: Request<ShipAuditRequest>) -> Answer<ShipAuditResponse> {
+        self.0.take_events(request.into_inner().events).await?;
+        Ok(Response::new(ShipAuditResponse {}))
     }
 
-    async fn ask(&self, _: Request<AskRequest>) -> Answer<AskResponse> {
-        Err(Status::unimplemented(
-            "this control plane holds no approvals",
-        ))
+    async fn ask(&self, request: Request<AskRequest>) -> Answer<AskResponse> {
+        let mut request = request.into_inner();
+        let sandbox = self.0.held_by(&request.host, request.sandbox.take()).await?;
+        Ok(Response::new(self.0.ask(sandbox, request).await?))
     }
 
     async fn identity_token(
         &self,
-        _: Request<IdentityTokenRequest>,
+        request: Request<IdentityTokenRequest>,
     ) -> Answer<IdentityTokenResponse> {
-        Err(Status::unimplemented(
-            "this control plane issues no identity tokens",
-        ))
+        let request = request.into_inner();
+        let sandbox = self.0.held_by(&request.host, request.sandbox).await?;
+        let token = self.0.issue_identity_token(&sandbox, &request.name);
+        Ok(Response::new(token.await?))
     }
 }
 

@@ -1,23 +1,26 @@
 //! Creating a sandbox: record it, have a host start it, record that it runs.
 //!
-//! This is the hot path. It makes two statements, of which only the second waits for the disk,
-//! and one call to a host.
+//! This is the hot path. It reads the policy, writes twice, of which only the second waits for the
+//! disk, and makes one call to a host.
 
 use std::time::Duration;
 
+use berth_model::audit;
 use berth_model::limits::{self, quoted};
 use berth_model::placement::Demand;
 use berth_model::{
-    Caller, Event, Lifecycle, Pairs, Resources, Sandbox, SandboxId, StartPath, State, TeamId,
+    Caller, EndCause, Event, Lifecycle, Pairs, Resources, Sandbox, SandboxId, StartPath, State, TeamId,
 };
 use berth_proto::host::{self as proto, StartRequest};
-use berth_store::{Change, Idempotency, Insertion};
+use berth_store::{Admission, Change, Idempotency, Insertion};
 use chrono::TimeDelta;
+use serde_json::json;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use crate::lifecycle::ending;
 use crate::templates::{BASE, Template};
-use crate::{Error, ErrorKind, NewSandbox, Scheduler, fleet, now};
+use crate::{Error, ErrorKind, NewSandbox, Scheduler, access, fleet, now};
 
 /// Long enough for a boot on a busy host.
 pub(crate) const START_WAIT: Duration = Duration::from_secs(180);
@@ -39,7 +42,7 @@ impl Scheduler {
                 && request.idempotency_key.is_none()
             {
                 let reason = "its creator hung up before it was ready".to_owned();
-                if let Err(error) = scheduler.end(unwanted, reason).await {
+                if let Err(error) = scheduler.end(unwanted, &ending(EndCause::Killed, reason)).await {
                     tracing::warn!(%error, "cannot end an abandoned sandbox");
                 }
             }
@@ -51,13 +54,20 @@ impl Scheduler {
         let name = request.template.as_deref().unwrap_or(BASE);
         let template = self.template(caller.team, name).await?;
         let idempotency = self.idempotency(request)?;
+        let governed = self.govern(caller, request).await;
+        let asked = json!({ "template": template.id, "access": access::summary(&request.access) });
+        let request = &self.record_refusal(caller, "sandbox.create", asked, governed).await?;
         let give_up = Instant::now() + START_WAIT;
         while Instant::now() < give_up {
             let sandbox = self.draft(caller, request, &template)?;
             let _turn = self.0.turns.wait(&sandbox.id).await;
-            let store = self.store();
-            let insertion = store.insert_sandbox(&sandbox, &request.env, idempotency.as_ref());
-            match insertion.await? {
+            let admission = Admission {
+                env: &request.env,
+                sealed_access: self.seal_access(&sandbox, &request.access)?,
+                idempotency: idempotency.as_ref(),
+                event: creation_event(&sandbox, request),
+            };
+            match self.store().insert_sandbox(&sandbox, &admission).await? {
                 Insertion::Done => return self.launch(sandbox, &template, &request.env).await,
                 Insertion::Repeat(id) => {
                     if let Some(first) = self.await_start(caller.team, &id, give_up).await? {
@@ -183,6 +193,10 @@ impl Scheduler {
         };
         // Should a host have started it after all, the answer to its next report ends it.
         if self.store().discard_sandbox(&sandbox).await? {
+            let detail = json!({ "cause": "never_started", "reason": error.message });
+            let event = audit::Event::new("sandbox.end", audit::SYSTEM, detail);
+            let event = event.of_sandbox(&sandbox.id).with_outcome("failed");
+            self.store().record(sandbox.team, &event).await?;
             return Err(error);
         }
         match self.store().sandbox(sandbox.team, &sandbox.id).await? {
@@ -253,6 +267,21 @@ impl Scheduler {
         }
         Ok(sandbox)
     }
+}
+
+/// Variables are named without their values, which may be credentials.
+fn creation_event(sandbox: &Sandbox, request: &NewSandbox) -> audit::Event {
+    let detail = json!({
+        "template": sandbox.template,
+        "name": sandbox.name,
+        "isolation": sandbox.isolation,
+        "cpus": sandbox.resources.cpus,
+        "memory_mib": sandbox.resources.memory_mib,
+        "deadline": sandbox.deadline,
+        "variables": Vec::from_iter(request.env.keys()),
+        "access": access::summary(&request.access),
+    });
+    audit::Event::new("sandbox.create", &sandbox.created_by, detail).of_sandbox(&sandbox.id)
 }
 
 fn start_failure(error: Error) -> Error {

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use berth_model::audit::Event;
 use berth_model::{Caller, Sandbox, limits};
 use berth_proto::host::SetDeadlineRequest;
 use berth_store::DeadlineChange;
+use serde_json::json;
 
 use crate::fleet::{self, CALL_WAIT};
 use crate::{Connected, Error, Scheduler, now};
@@ -46,11 +48,13 @@ impl Scheduler {
     ) -> Result<Sandbox, Error> {
         limits::check_timeout(timeout)?;
         let sandbox = self.get(caller, id_or_name).await?;
+        let deadline = self.allowed_deadline(caller, &sandbox, now() + timeout, change).await?;
+        let actor = caller.actor.clone();
         self.operation(|scheduler| async move {
             let (store, team, id) = (scheduler.store(), sandbox.team, &sandbox.id);
             let _turn = scheduler.0.turns.wait(id).await;
             let Some(moved) = store
-                .set_deadline(&sandbox, now() + timeout, change)
+                .set_deadline(&sandbox, deadline, change)
                 .await?
             else {
                 return Err(match store.sandbox(team, id).await? {
@@ -58,6 +62,10 @@ impl Scheduler {
                     None => Error::no_sandbox(id.as_str()),
                 });
             };
+            if moved.deadline != sandbox.deadline {
+                let event = Event::new("sandbox.timeout", &actor, json!({ "deadline": moved.deadline }));
+                store.record(team, &event.of_sandbox(id)).await?;
+            }
             match scheduler.send_deadline(&moved).await {
                 Ok(()) => Ok(moved),
                 Err(error) => Err(scheduler.explain(team, id, error).await),

@@ -1,6 +1,6 @@
 //! The hosts, kept in memory so that placing and routing ask no database.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -121,6 +121,15 @@ impl Fleet {
                 && member.host.seen_at >= self.since
                 && templates.any(|held| held == template)
         })
+    }
+
+    /// What `@registries` stands for on one host, or on any.
+    pub(crate) fn registries(&self, only: Option<HostId>) -> Vec<String> {
+        let members = lock(&self.members);
+        let hosts = members.all.iter().map(|member| &member.host.facts);
+        let hosts = hosts.filter(|host| only.is_none_or(|id| id == host.id));
+        let distinct: BTreeSet<_> = hosts.flat_map(|host| &host.registries).collect();
+        distinct.into_iter().cloned().collect()
     }
 
     /// How many sandboxes of a template wait in all the pools.

@@ -36,8 +36,7 @@ impl Scheduler {
         filter: SandboxFilter,
         page: PageRequest,
     ) -> Result<Page<Sandbox>, Error> {
-        let limit = page.limit.unwrap_or(*limits::PAGE_ITEMS.end());
-        limits::check_range("the page's limit", limit, limits::PAGE_ITEMS)?;
+        let limit = page.checked_limit()?;
         limits::check_pairs(&filter.metadata, &limits::METADATA)?;
         if let Some(template) = &filter.template {
             limits::check_text("the template", template, limits::MAX_TEMPLATE_NAME_BYTES)?;
@@ -49,11 +48,7 @@ impl Scheduler {
 
         let store = self.store();
         let items = store.sandboxes(caller.team, &filter, after.as_ref(), limit + 1);
-        let mut items = items.await?;
-        let more = items.len() > limit as usize;
-        items.truncate(limit as usize);
-        let next = items.last().filter(|_| more).map(page_token);
-        Ok(Page { items, next })
+        Ok(Page::of(items.await?, limit, page_token))
     }
 
     /// A sandbox that is paused or still starting has no samples.

@@ -4,6 +4,9 @@
 //! once. Intent goes to Postgres before a host hears of it, and hosts' reports drive the repair of
 //! whatever was cut short.
 
+mod access;
+mod approvals;
+mod audit;
 mod auth;
 mod cache;
 mod control;
@@ -12,12 +15,16 @@ mod deadline;
 mod error;
 mod fleet;
 mod guest;
+mod identity;
 mod inspect;
+mod keyring;
 mod lifecycle;
+mod policy;
 mod pools;
 mod reconcile;
 mod routes;
 mod rules;
+mod secrets;
 mod templates;
 mod turns;
 mod types;
@@ -32,6 +39,10 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+pub use approvals::Webhook;
+pub use audit::{MAX_AUDIT_ROWS, MAX_AUDIT_WAIT, Verification};
+pub use policy::{Policy, PolicyChange};
+pub use secrets::SecretChange;
 pub use error::{Error, ErrorKind};
 pub use guest::{GuestCall, GuestFrames, GuestSender};
 pub use types::{
@@ -51,6 +62,8 @@ struct Shared {
     config: SchedulerConfig,
     shutdown: CancellationToken,
     keys: auth::Keys,
+    keyring: keyring::Keyring,
+    checkpoints: audit::Checkpoints,
     fleet: fleet::Fleet,
     callers: cache::Cache<[u8; 32], Caller>,
     routes: cache::Cache<SandboxId, Route>,
@@ -67,8 +80,11 @@ impl Scheduler {
         shutdown: CancellationToken,
     ) -> Result<Self, Error> {
         pools::check_target(config.pool_target)?;
+        let keyring = keyring::Keyring::open(&store, &config).await?;
         let scheduler = Self(Arc::new(Shared {
-            keys: auth::Keys::derive(&config.master_key),
+            keys: auth::Keys::derive(&keyring.root),
+ checkpoints: audit::Checkpoints::new(config.objects.clone(), &keyring.root)?,
+ keyring,
             fleet: fleet::Fleet::new(),
             callers: cache::Cache::new(auth::CALLER_CACHE_TIME),
             routes: cache::Cache::new(routes::ROUTE_CACHE_TIME),

@@ -12,13 +12,13 @@ impl Scheduler {
     pub async fn kill(&self, caller: &Caller, id_or_name: &str) -> Result<(), Error> {
         let sandbox = self.find(caller, id_or_name).await?;
         let reason = format!("it was killed by {}", caller.actor);
-        self.operation(|scheduler| async move { scheduler.end(sandbox, reason).await })
+        let change = Change { actor: Some(caller.actor.clone()), ..ending(EndCause::Killed, reason) };
+        self.operation(|scheduler| async move { scheduler.end(sandbox, &change).await })
             .await
     }
 
-    pub(crate) async fn end(&self, sandbox: Sandbox, reason: String) -> Result<(), Error> {
-        let change = ending(EndCause::Killed, reason);
-        let sandbox = self.advance(sandbox, Event::KillRequested, &change).await?;
+    pub(crate) async fn end(&self, sandbox: Sandbox, change: &Change) -> Result<(), Error> {
+        let sandbox = self.advance(sandbox, Event::KillRequested, change).await?;
         self.finish_kill(sandbox).await
     }
 

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use berth_model::audit::Event;
 use berth_model::{Caller, Role, limits};
 use berth_proto::host::PoolLevel;
+use serde_json::json;
 
 use crate::templates::{BASE, Template};
 use crate::{Error, Pool, Scheduler, auth, fleet};
@@ -30,6 +32,8 @@ impl Scheduler {
         store
             .set_pool_target(caller.team, &template.id, target)
             .await?;
+        let detail = json!({ "template": template.id, "target": target });
+        store.record(caller.team, &Event::new("pool.set", &caller.actor, detail)).await?;
         Ok(self.pool(template, &self.pool_targets().await?))
     }
 

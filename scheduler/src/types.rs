@@ -1,25 +1,45 @@
 //! What the operations take and give.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
+use berth_model::{Access, HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
+use berth_model::limits;
+use object_store::ObjectStore;
+use object_store::memory::InMemory;
 use serde::Serialize;
+
+use crate::{Error, Webhook};
 
 #[derive(Clone)]
 pub struct SchedulerConfig {
     pub master_key: [u8; 32],
+    /// Earlier master keys. What they encrypted is encrypted anew at the start.
+    pub retired_master_keys: Vec<[u8; 32]>,
     /// How many `base` sandboxes each host keeps ready until a target is set.
     pub pool_target: u32,
+    /// Holds the audit trail's checkpoints. The default is in memory, which suits only tests.
+    pub objects: Arc<dyn ObjectStore>,
+    pub audit_retention: Duration,
+    /// Where others reach this installation: the issuer of identity tokens.
+    pub public_url: String,
+    pub webhook: Option<Webhook>,
 }
 
 impl SchedulerConfig {
     pub const DEFAULT_POOL_TARGET: u32 = 2;
+    pub const DEFAULT_AUDIT_RETENTION: Duration = Duration::from_secs(365 * 24 * 3600);
 
     pub fn new(master_key: [u8; 32]) -> Self {
         let pool_target = Self::DEFAULT_POOL_TARGET;
         Self {
             master_key,
+            retired_master_keys: Vec::new(),
             pool_target,
+            objects: Arc::new(InMemory::new()),
+            audit_retention: Self::DEFAULT_AUDIT_RETENTION,
+            public_url: "http://localhost".to_owned(),
+            webhook: None,
         }
     }
 }
@@ -45,6 +65,7 @@ pub struct NewSandbox {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub settings: Settings,
+    pub access: Access,
     pub idempotency_key: Option<String>,
 }
 
@@ -55,11 +76,28 @@ pub struct PageRequest {
     pub token: Option<String>,
 }
 
+impl PageRequest {
+    pub(crate) fn checked_limit(&self) -> Result<u32, Error> {
+        let limit = self.limit.unwrap_or(*limits::PAGE_ITEMS.end());
+        Ok(limits::check_range("the page's limit", limit, limits::PAGE_ITEMS)?)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Page<T> {
     pub items: Vec<T>,
     /// `None` on the last page.
     pub next: Option<String>,
+}
+
+impl<T> Page<T> {
+    /// From a query for one item more than `limit`, which shows whether another page follows.
+    pub(crate) fn of(mut items: Vec<T>, limit: u32, token: impl Fn(&T) -> String) -> Self {
+        let more = items.len() > limit as usize;
+        items.truncate(limit as usize);
+        let next = items.last().filter(|_| more).map(token);
+        Self { items, next }
+    }
 }
 
 #[derive(Clone, Debug)]

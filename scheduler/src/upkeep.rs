@@ -19,6 +19,10 @@ impl Scheduler {
             scheduler.refresh_fleet().await
         });
         self.every(PRUNE_EVERY, "prune sandboxes", Self::prune);
+        self.every(REFRESH_EVERY, "withdraw approvals", |scheduler| async move {
+            Ok(scheduler.store().withdraw_abandoned_approvals().await?)
+        });
+        self.start_audit_upkeep();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));
     }
 
@@ -38,7 +42,7 @@ impl Scheduler {
         });
     }
 
-    fn until_shutdown(&self, work: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn until_shutdown(&self, work: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.0.shutdown.clone().run_until_cancelled_owned(work));
     }
 
@@ -57,6 +61,7 @@ impl Scheduler {
             match wakeups.recv().await {
                 Ok(Wakeup::Route(id)) => self.0.routes.remove(&id),
                 Ok(Wakeup::Credentials) => self.0.callers.clear(),
+                Ok(Wakeup::Approval(_)) => {}
                 Err(RecvError::Lagged(_)) => {
                     self.0.routes.clear();
                     self.0.callers.clear();

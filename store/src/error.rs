@@ -10,6 +10,8 @@ pub enum StoreError {
     Redis(#[from] redis::RedisError),
     #[error("a value does not fit its column: {0}")]
     Value(String),
+    #[error("the database was encrypted under another master key; restore that one as master.key")]
+    WrongMasterKey,
 }
 
 impl StoreError {
@@ -31,7 +33,7 @@ impl StoreError {
                 error,
                 sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::PoolClosed
             ),
-            Self::Migration(_) | Self::Redis(_) | Self::Value(_) => false,
+            Self::Migration(_) | Self::Redis(_) | Self::Value(_) | Self::WrongMasterKey => false,
         }
     }
 }

@@ -3,15 +3,20 @@
 //! Postgres is the truth. Redis only saves time, so its failures are never errors. Every query on
 //! behalf of a caller names the team; the few that serve hosts or token-carrying traffic say so.
 
+mod approvals;
+mod audit;
 mod credentials;
 mod error;
 mod hints;
 mod hosts;
 pub mod local;
 mod pools;
+mod rules;
 mod sandbox_row;
 mod sandboxes;
+mod secrets;
 mod transitions;
+mod vault;
 mod wakeups;
 
 use std::sync::Arc;
@@ -20,11 +25,15 @@ use std::time::Duration;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Connection, PgPool};
 
+pub use approvals::approval_event;
 pub use error::StoreError;
 pub use hints::StoredRoute;
 pub use hosts::SeenHost;
+pub use rules::{RulesSource, StoredAccess, StoredPolicy};
+pub use secrets::{SealedSecret, SecretEdit};
+pub use vault::{Place, Vault};
 pub use sandboxes::SandboxKey;
-pub use transitions::{Change, DeadlineChange, Idempotency, Insertion};
+pub use transitions::{Admission, Change, DeadlineChange, Idempotency, Insertion};
 pub use wakeups::Wakeup;
 
 const MAX_CONNECTIONS: u32 = 16;

@@ -1,9 +1,12 @@
 //! Writing sandboxes. A change of lifecycle takes effect only on the lifecycle it was decided from.
 
-use berth_model::{End, HostId, Isolation, Lifecycle, Pairs, Sandbox, StartPath, State};
+use berth_model::audit::{Event, SYSTEM};
+use berth_model::{End, EndCause, HostId, Isolation, Lifecycle, Pairs, Sandbox, StartPath, State};
 use chrono::{DateTime, TimeDelta, Utc};
+use serde_json::json;
 use sqlx::types::Json;
 
+use crate::audit;
 use crate::error::{number, parse};
 use crate::sandbox_row::{one, sandbox_query};
 use crate::{Store, StoreError};
@@ -15,6 +18,14 @@ const PRUNE_BATCH: u32 = 1000;
 pub struct Idempotency {
     pub key: String,
     pub request_hash: Vec<u8>,
+}
+
+/// What is stored with a new sandbox, beside its record.
+pub struct Admission<'a> {
+    pub env: &'a Pairs,
+    pub sealed_access: Option<Vec<u8>>,
+    pub idempotency: Option<&'a Idempotency>,
+    pub event: Event,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -37,6 +48,22 @@ pub struct Change {
     pub delay: TimeDelta,
     /// Of several, the first stands.
     pub end: Option<End>,
+    /// Who asked for the end, if anybody did.
+    pub actor: Option<String>,
+}
+
+impl Change {
+    fn end_event(&self, sandbox: &Sandbox) -> Option<Event> {
+        let end = self.end.as_ref().filter(|_| sandbox.end.is_none())?;
+        let (kind, outcome) = match end.cause {
+            EndCause::Killed => ("sandbox.kill", "ok"),
+            EndCause::Expired => ("sandbox.expire", "ok"),
+            _ => ("sandbox.end", "failed"),
+        };
+        let detail = json!({ "cause": end.cause, "reason": end.reason });
+        let event = Event::new(kind, self.actor.as_deref().unwrap_or(SYSTEM), detail);
+        Some(event.of_sandbox(&sandbox.id).with_outcome(outcome))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,20 +78,21 @@ impl Store {
     pub async fn insert_sandbox(
         &self,
         sandbox: &Sandbox,
-        env: &Pairs,
-        idempotency: Option<&Idempotency>,
+        admission: &Admission<'_>,
     ) -> Result<Insertion, StoreError> {
+        let (env, idempotency) = (admission.env, admission.idempotency);
         let key = idempotency.map(|given| given.key.as_str());
         let hash = idempotency.map(|given| &given.request_hash[..]);
         let inserted = sqlx::query!(
-            "INSERT INTO sandboxes (
+            "WITH inserted AS (INSERT INTO sandboxes (
                  id, team, name, template, cpus, memory_mib, disk_mib, metadata, settings, env,
                  wanted, observed, generation, host, isolation, idempotency_key, request_hash,
-                 created_by, started_at, deadline
+                 created_by, started_at, deadline, access
              )
              SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18,
-                 $19, $20
-             WHERE commit_durably(false) ON CONFLICT DO NOTHING",
+                 $19, $20, $21
+             WHERE commit_durably(false) ON CONFLICT DO NOTHING RETURNING team)
+             INSERT INTO audit_inbox (team, event) SELECT team, $22 FROM inserted",
             sandbox.id.as_str(),
             sandbox.team.0,
             sandbox.name,
@@ -85,6 +113,8 @@ impl Store {
             sandbox.created_by,
             sandbox.started_at,
             sandbox.deadline,
+            admission.sealed_access,
+            audit::to_json(&admission.event)?,
         );
         if inserted.execute(&self.db).await?.rows_affected() == 1 {
             return Ok(Insertion::Done);
@@ -116,8 +146,9 @@ impl Store {
         let (from, end) = (sandbox.lifecycle, change.end.as_ref());
         // Callers see only the state, and a lost write that left it alone would be redone.
         let durable = next.state() != from.state();
+        let event = change.end_event(sandbox);
         let row = sandbox_query!(
-            "UPDATE sandboxes SET
+            "WITH changed AS (UPDATE sandboxes SET
                  wanted = $6, observed = $7, generation = $8,
                  host = coalesce($9, host), isolation = coalesce($10, isolation),
                  start_path = coalesce($11, start_path), has_run = has_run OR $7 = 'running',
@@ -125,11 +156,16 @@ impl Store {
                  deadline = deadline + $12::bigint * interval '1 millisecond',
                  ended_at = coalesce(ended_at, $13), end_cause = coalesce(end_cause, $14),
                  end_reason = coalesce(end_reason, $15),
-                 env = CASE WHEN $16 THEN '{}' ELSE env END
+                 env = CASE WHEN $16 THEN '{}' ELSE env END,
+                 access = CASE WHEN $16 THEN NULL ELSE access END
              WHERE team = $1 AND id = $2 AND wanted = $3 AND observed = $4 AND generation = $5
                  AND commit_durably($17)
-             RETURNING",
-            "",
+             RETURNING *), recorded AS (
+                 INSERT INTO audit_inbox (team, event)
+                 SELECT team, $18 FROM changed WHERE $18::text IS NOT NULL
+             )
+             SELECT",
+            "FROM changed",
             sandbox.team.0,
             sandbox.id.as_str(),
             from.wanted.as_str(),
@@ -147,6 +183,7 @@ impl Store {
             end.map(|end| end.reason.as_str()),
             next.state() == State::Ended,
             durable,
+            event.as_ref().map(audit::to_json).transpose()?,
         );
         one(row.fetch_optional(&self.db).await?)
     }

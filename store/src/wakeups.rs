@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use berth_model::SandboxId;
+use berth_model::approval::ApprovalId;
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
@@ -24,6 +25,8 @@ pub enum Wakeup {
     Route(SandboxId),
     /// A key or token has been revoked.
     Credentials,
+    /// A held request has been decided.
+    Approval(ApprovalId),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -17,6 +17,8 @@ impl From<proto::CreateRequest> for CreateSandbox {
             env: request.env.into_iter().collect(),
             metadata: request.metadata.into_iter().collect(),
             secrets: request.secrets,
+            network: Default::default(),
+            identity_tokens: Default::default(),
         }
     }
 }

@@ -1,12 +1,15 @@
 //! The request for a new sandbox.
 
+use std::collections::BTreeMap;
+
+use berth_model::policy::NetworkRequest;
 use berth_model::limits::timeout_from_seconds;
-use berth_model::{Caller, Isolation, Pairs, Settings};
+use berth_model::{Access, Caller, IdentityTokenSpec, Isolation, Pairs, Settings};
 use berth_scheduler::NewSandbox;
 use serde::Deserialize;
 use utoipa::ToSchema;
 
-use super::{Api, ApiError, Result, views};
+use super::{Api, Result, views};
 
 /// What is left out comes from the template.
 #[derive(Deserialize, ToSchema)]
@@ -34,6 +37,14 @@ pub(crate) struct CreateSandbox {
     /// Each secret's placeholder is put in the variable of that name.
     #[serde(default)]
     pub secrets: Vec<String>,
+    /// What it may reach, in the fields of E2B's `network`. The default is the team's.
+    #[serde(default)]
+    #[schema(value_type = Object)]
+    pub network: NetworkRequest,
+    /// By name, each with `audience` and the `tokenType` `JWT-SVID`.
+    #[serde(default)]
+    #[schema(value_type = Object)]
+    pub identity_tokens: BTreeMap<String, IdentityTokenSpec>,
 }
 
 impl Api {
@@ -43,11 +54,6 @@ impl Api {
         request: CreateSandbox,
         idempotency_key: Option<String>,
     ) -> Result<views::Sandbox> {
-        if let Some(name) = request.secrets.first() {
-            return Err(ApiError::invalid(format!(
-                "the secret {name:?} was not found"
-            )));
-        }
         let isolation = request.isolation.map(|word| word.parse::<Isolation>());
         let new = NewSandbox {
             template: request.template,
@@ -66,6 +72,11 @@ impl Api {
                     .map_err(berth_scheduler::Error::from)?,
                 ..Settings::default()
             },
+            access: Access {
+ network: request.network,
+ secrets: request.secrets,
+ identity_tokens: request.identity_tokens,
+ },
             idempotency_key,
         };
         Ok(self.scheduler.create(caller, new).await?.into())

@@ -1,0 +1,122 @@
+//! A team's policy: showing it, changing it, and asking what it would decide.
+
+use berth_model::audit::Event;
+use berth_model::policy::{
+    self, DEFAULT_POLICY_TEXT, Decision, NetworkRequest, PolicyError, TeamPolicy,
+};
+use berth_model::{Caller, Role, TeamId};
+use serde_json::json;
+
+use crate::{Error, ErrorKind, Scheduler, auth};
+
+/// How often a change is decided anew because another came first.
+pub(crate) const MAX_ATTEMPTS: usize = 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    /// As it was applied, with its comments.
+    pub text: String,
+    /// 0 for the built-in policy, and one more with each change.
+    pub version: u64,
+}
+
+#[derive(Clone, Debug)]
+pub enum PolicyChange {
+    Replace(String),
+    Allow(String),
+    Deny(String),
+}
+
+impl PolicyChange {
+    fn applied_to(&self, text: &str) -> Result<String, PolicyError> {
+        match self {
+            Self::Replace(text) => Ok(text.clone()),
+            Self::Allow(host) => policy::allow_host(text, host),
+            Self::Deny(host) => policy::deny_host(text, host),
+        }
+    }
+}
+
+/// A stored policy was valid when it was applied. Should it no longer be, nothing is allowed.
+pub(crate) fn parse_stored(text: Option<&str>) -> Result<TeamPolicy, Error> {
+    let Some(text) = text else {
+        return Ok(TeamPolicy::default());
+    };
+    TeamPolicy::parse(text).map_err(|error| {
+        let message = format!("the team's stored policy is invalid ({error}); apply it again");
+        Error::new(ErrorKind::Denied, message)
+    })
+}
+
+impl Scheduler {
+    pub async fn policy(&self, caller: &Caller) -> Result<Policy, Error> {
+        let stored = self.store().policy(caller.team).await?;
+        Ok(Policy {
+            text: stored.text.unwrap_or_else(|| DEFAULT_POLICY_TEXT.to_owned()),
+            version: stored.version,
+        })
+    }
+
+    pub(crate) async fn team_policy(&self, team: TeamId) -> Result<TeamPolicy, Error> {
+        parse_stored(self.store().policy(team).await?.text.as_deref())
+    }
+
+    /// Answers once running sandboxes are under the new policy. A refusal changes nothing.
+    pub async fn change_policy(&self, caller: &Caller, change: PolicyChange) -> Result<Policy, Error> {
+        let allowed = auth::require_role(caller, Role::Administrator, "change the policy");
+        self.record_refusal(caller, "policy.apply", json!({}), allowed).await?;
+        let caller = caller.clone();
+        self.operation(|scheduler| async move {
+            let (policy, parsed) = scheduler.store_policy(&caller, &change).await?;
+            if parsed.sandbox.ports_need_token {
+                for id in scheduler.store().close_ports(caller.team).await? {
+                    scheduler.withdraw_route(&id).await;
+                }
+            }
+            scheduler.push_team_rules(caller.team).await;
+            Ok(policy)
+        })
+        .await
+    }
+
+    async fn store_policy(
+        &self,
+        caller: &Caller,
+        change: &PolicyChange,
+    ) -> Result<(Policy, TeamPolicy), Error> {
+        let refuse = |error: PolicyError| Error::invalid(error.to_string());
+        for _ in 0..MAX_ATTEMPTS {
+            let old = self.policy(caller).await?;
+            let text = change.applied_to(&old.text).map_err(refuse)?;
+            let parsed = TeamPolicy::parse(&text).map_err(refuse)?;
+            let version = old.version + 1;
+            let detail = json!({ "version": version, "policy": text });
+            let event = Event::new("policy.apply", &caller.actor, detail);
+            if self.store().replace_policy(caller.team, old.version, &text, &event).await? {
+                return Ok((Policy { text, version }, parsed));
+            }
+        }
+        let message = "others are changing the policy; try again";
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
+
+    /// What would become of a request from this sandbox, or from one that asked for nothing.
+    pub async fn check_policy(
+        &self,
+        caller: &Caller,
+        sandbox: Option<&str>,
+        method: &str,
+        url: &str,
+    ) -> Result<Decision, Error> {
+        let (network, host) = match sandbox {
+            Some(id_or_name) => {
+                let sandbox = self.get(caller, id_or_name).await?;
+                (self.access_of(&sandbox).await?.0.network, Some(sandbox.host))
+            }
+            None => (NetworkRequest::default(), None),
+        };
+        let policy = self.team_policy(caller.team).await?;
+        let policy = policy.for_sandbox(&network, &self.0.fleet.registries(host));
+        policy.check(method, url).map_err(|error| Error::invalid(error.to_string()))
+    }
+}
