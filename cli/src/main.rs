@@ -4,6 +4,8 @@
 
 mod commands;
 mod output;
+#[cfg(feature = "server")]
+mod server;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    #[cfg(feature = "server")]
+    #[command(flatten)]
+    Server(server::Command),
     #[command(flatten)]
     User(commands::Command),
 }
@@ -32,6 +37,8 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let output = Output::new(cli.json);
     let outcome = match cli.command {
+        #[cfg(feature = "server")]
+        Command::Server(command) => server::run(command, output),
         Command::User(command) => commands::run(command, output),
     };
     outcome.unwrap_or_else(|error| {

@@ -42,21 +42,43 @@ impl Access {
     /// The network request is the team policy's to judge.
     pub fn check(&self) -> Result<(), LimitError> {
         let names = self.secret_names();
-        check_count("the list of secrets", names.len().max(self.secrets.len()), MAX_SECRETS)?;
-        self.secrets.iter().try_for_each(|name| secret::check_name(name))?;
+        check_count(
+            "the list of secrets",
+            names.len().max(self.secrets.len()),
+            MAX_SECRETS,
+        )?;
+        self.secrets
+            .iter()
+            .try_for_each(|name| secret::check_name(name))?;
 
         let tokens = &self.identity_tokens;
-        check_count("the list of identity tokens", tokens.len(), MAX_IDENTITY_TOKENS)?;
+        check_count(
+            "the list of identity tokens",
+            tokens.len(),
+            MAX_IDENTITY_TOKENS,
+        )?;
         for (name, token) in tokens {
             let what = format!("the identity token {}", quoted(name));
             check_label(&what, name, secret::MAX_NAME_BYTES)?;
-            check_label(&format!("the audience of {what}"), &token.audience, MAX_AUDIENCE_BYTES)?;
-            require(token.token_type == "JWT-SVID", &what, "must have the type JWT-SVID")?;
+            check_label(
+                &format!("the audience of {what}"),
+                &token.audience,
+                MAX_AUDIENCE_BYTES,
+            )?;
+            require(
+                token.token_type == "JWT-SVID",
+                &what,
+                "must have the type JWT-SVID",
+            )?;
         }
         for name in self.network.identity_token_names() {
             let what = format!("the identity token {}", quoted(&name));
             let declared = tokens.contains_key(&name);
-            require(declared, &what, "is used in a header rule but was not declared at creation")?;
+            require(
+                declared,
+                &what,
+                "is used in a header rule but was not declared at creation",
+            )?;
         }
         Ok(())
     }

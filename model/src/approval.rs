@@ -96,16 +96,35 @@ mod tests {
         let (admin, starter) = (Some(Role::Administrator), "person:ada");
         for (person, started_by, ruling, starter_may, expected) in [
             (None, "key:ci", approve, true, Err(NotADecider::Program)),
-            (None, "key:ci", Ruling::Deny, true, Err(NotADecider::Program)),
-            (Some(Role::Member), "key:ci", approve, true, Err(NotADecider::Role)),
+            (
+                None,
+                "key:ci",
+                Ruling::Deny,
+                true,
+                Err(NotADecider::Program),
+            ),
+            (
+                Some(Role::Member),
+                "key:ci",
+                approve,
+                true,
+                Err(NotADecider::Role),
+            ),
             (Some(Role::Approver), "key:ci", approve, false, Ok(())),
             (admin, starter, approve, true, Ok(())),
             (admin, starter, approve, false, Err(NotADecider::Starter)),
             (admin, starter, Ruling::Deny, false, Ok(())),
         ] {
             let (team, actor) = (TeamId::random(), starter.to_owned());
-            let caller = Caller { team, actor, person };
-            assert_eq!(check_decider(&caller, started_by, ruling, starter_may), expected);
+            let caller = Caller {
+                team,
+                actor,
+                person,
+            };
+            assert_eq!(
+                check_decider(&caller, started_by, ruling, starter_may),
+                expected
+            );
         }
     }
 }

@@ -15,7 +15,11 @@ use crate::{Error, ErrorKind, NewSandbox, Scheduler, now};
 
 impl Scheduler {
     /// The request as the team's policy lets it stand, with placeholders among its variables.
-    pub(crate) async fn govern(&self, caller: &Caller, request: &NewSandbox) -> Result<NewSandbox, Error> {
+    pub(crate) async fn govern(
+        &self,
+        caller: &Caller,
+        request: &NewSandbox,
+    ) -> Result<NewSandbox, Error> {
         let policy = self.team_policy(caller.team).await?;
         let mut request = request.clone();
         self.admit_access(&policy, &request.access, None)?;
@@ -26,7 +30,9 @@ impl Scheduler {
         }
         settings.ingress.private_ports |= rules.ports_need_token;
         if let Some(longest) = longest_life(&policy) {
-            let timeout = request.timeout.unwrap_or(limits::DEFAULT_TIMEOUT.min(longest));
+            let timeout = request
+                .timeout
+                .unwrap_or(limits::DEFAULT_TIMEOUT.min(longest));
             if timeout > longest {
                 return Err(too_long(longest));
             }
@@ -39,13 +45,18 @@ impl Scheduler {
                 ErrorKind::NotFound => Error::invalid(error.message),
                 _ => error,
             })?;
-            let (shown, placeholder) = (quoted(name), self.0.keyring.placeholder(caller.team, name));
+            let (shown, placeholder) =
+                (quoted(name), self.0.keyring.placeholder(caller.team, name));
             if secret.has_expired(now()) {
-                return Err(Error::invalid(format!("the secret {shown} has expired; set it again")));
+                return Err(Error::invalid(format!(
+                    "the secret {shown} has expired; set it again"
+                )));
             }
             let replaced = request.env.insert(name.clone(), placeholder.clone());
             if replaced.is_some_and(|value| value != placeholder) {
-                return Err(Error::invalid(format!("{shown} is given both as a variable and as a secret")));
+                return Err(Error::invalid(format!(
+                    "{shown} is given both as a variable and as a secret"
+                )));
             }
         }
         Ok(request)
@@ -67,11 +78,16 @@ impl Scheduler {
             return Ok(wanted.min(latest));
         }
         let detail = json!({ "sandbox": sandbox.id, "deadline": wanted });
-        self.record_refusal(caller, "sandbox.timeout", detail, Err(too_long(longest))).await
+        self.record_refusal(caller, "sandbox.timeout", detail, Err(too_long(longest)))
+            .await
     }
 
     /// What the sandbox asked of the network, without its proxy's password.
-    pub async fn network(&self, caller: &Caller, id_or_name: &str) -> Result<NetworkRequest, Error> {
+    pub async fn network(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+    ) -> Result<NetworkRequest, Error> {
         let sandbox = self.get(caller, id_or_name).await?;
         Ok(self.access_of(&sandbox).await?.0.network.without_password())
     }
@@ -87,7 +103,9 @@ impl Scheduler {
         self.operation(|scheduler| async move {
             let stored = scheduler.store_network(&caller, &sandbox, network).await;
             let detail = json!({ "sandbox": sandbox.id });
-            scheduler.record_refusal(&caller, "sandbox.network", detail, stored).await?;
+            scheduler
+                .record_refusal(&caller, "sandbox.network", detail, stored)
+                .await?;
             match scheduler.push_rules(&sandbox.id).await {
                 Ok(()) => Ok(()),
                 Err(error) => Err(scheduler.explain(sandbox.team, &sandbox.id, error).await),
@@ -110,7 +128,11 @@ impl Scheduler {
             let sealed = self.seal_access(sandbox, &access)?;
             let event = Event::new("sandbox.network", &caller.actor, summary(&access));
             let event = event.of_sandbox(&sandbox.id);
-            if self.store().replace_access(sandbox, version, sealed.as_deref(), &event).await? {
+            if self
+                .store()
+                .replace_access(sandbox, version, sealed.as_deref(), &event)
+                .await?
+            {
                 return Ok(());
             }
             self.get(caller, sandbox.id.as_str()).await?;
@@ -119,7 +141,12 @@ impl Scheduler {
         Err(Error::new(ErrorKind::Conflict, message))
     }
 
-    fn admit_access(&self, policy: &TeamPolicy, access: &Access, host: Option<HostId>) -> Result<(), Error> {
+    fn admit_access(
+        &self,
+        policy: &TeamPolicy,
+        access: &Access,
+        host: Option<HostId>,
+    ) -> Result<(), Error> {
         let admitted = policy.admit(&access.network, &self.0.fleet.registries(host));
         admitted.map_err(|error| match error {
             RequestError::Invalid(_) => Error::invalid(error.to_string()),
@@ -135,7 +162,11 @@ impl Scheduler {
         Ok((access, stored.version))
     }
 
-    pub(crate) fn seal_access(&self, sandbox: &Sandbox, access: &Access) -> Result<Option<Vec<u8>>, Error> {
+    pub(crate) fn seal_access(
+        &self,
+        sandbox: &Sandbox,
+        access: &Access,
+    ) -> Result<Option<Vec<u8>>, Error> {
         if *access == Access::default() {
             return Ok(None);
         }
@@ -144,13 +175,19 @@ impl Scheduler {
         Ok(Some(self.0.keyring.vault.seal(place, &json)?))
     }
 
-    pub(crate) fn open_access(&self, team: TeamId, id: &SandboxId, sealed: Option<&[u8]>) -> Result<Access, Error> {
+    pub(crate) fn open_access(
+        &self,
+        team: TeamId,
+        id: &SandboxId,
+        sealed: Option<&[u8]>,
+    ) -> Result<Access, Error> {
         let Some(sealed) = sealed else {
             return Ok(Access::default());
         };
         let json = self.0.keyring.vault.open(Place::Access(team, id), sealed)?;
         // The parser's message could quote a credential.
-        serde_json::from_slice(&json).map_err(|_| Error::internal(format!("cannot parse the access of {id}")))
+        serde_json::from_slice(&json)
+            .map_err(|_| Error::internal(format!("cannot parse the access of {id}")))
     }
 }
 
@@ -179,6 +216,7 @@ fn longest_life(policy: &TeamPolicy) -> Option<Duration> {
 
 fn too_long(longest: Duration) -> Error {
     let seconds = longest.as_secs();
-    let message = format!("the team's policy lets a sandbox live for {seconds} seconds in all; ask for less");
+    let message =
+        format!("the team's policy lets a sandbox live for {seconds} seconds in all; ask for less");
     Error::new(ErrorKind::Denied, message)
 }

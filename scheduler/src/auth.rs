@@ -26,10 +26,7 @@ impl Keys {
     pub(crate) fn derive(root_key: &[u8; 32]) -> Self {
         let root = hmac::Key::new(HMAC_SHA256, root_key);
         let derive = |purpose: &str| {
-            hmac::Key::new(
-                HMAC_SHA256,
-                hmac::sign(&root, purpose.as_bytes()).as_ref(),
-            )
+            hmac::Key::new(HMAC_SHA256, hmac::sign(&root, purpose.as_bytes()).as_ref())
         };
         Self {
             access: derive("berth v1 access token"),

@@ -76,7 +76,10 @@ impl Control for Service {
 
     async fn ask(&self, request: Request<AskRequest>) -> Answer<AskResponse> {
         let mut request = request.into_inner();
-        let sandbox = self.0.held_by(&request.host, request.sandbox.take()).await?;
+        let sandbox = self
+            .0
+            .held_by(&request.host, request.sandbox.take())
+            .await?;
         Ok(Response::new(self.0.ask(sandbox, request).await?))
     }
 

@@ -9,7 +9,8 @@ use berth_model::audit;
 use berth_model::limits::{self, quoted};
 use berth_model::placement::Demand;
 use berth_model::{
-    Caller, EndCause, Event, Lifecycle, Pairs, Resources, Sandbox, SandboxId, StartPath, State, TeamId,
+    Caller, EndCause, Event, Lifecycle, Pairs, Resources, Sandbox, SandboxId, StartPath, State,
+    TeamId,
 };
 use berth_proto::host::{self as proto, StartRequest};
 use berth_store::{Admission, Change, Idempotency, Insertion};
@@ -42,7 +43,10 @@ impl Scheduler {
                 && request.idempotency_key.is_none()
             {
                 let reason = "its creator hung up before it was ready".to_owned();
-                if let Err(error) = scheduler.end(unwanted, &ending(EndCause::Killed, reason)).await {
+                if let Err(error) = scheduler
+                    .end(unwanted, &ending(EndCause::Killed, reason))
+                    .await
+                {
                     tracing::warn!(%error, "cannot end an abandoned sandbox");
                 }
             }
@@ -56,7 +60,9 @@ impl Scheduler {
         let idempotency = self.idempotency(request)?;
         let governed = self.govern(caller, request).await;
         let asked = json!({ "template": template.id, "access": access::summary(&request.access) });
-        let request = &self.record_refusal(caller, "sandbox.create", asked, governed).await?;
+        let request = &self
+            .record_refusal(caller, "sandbox.create", asked, governed)
+            .await?;
         let give_up = Instant::now() + START_WAIT;
         while Instant::now() < give_up {
             let sandbox = self.draft(caller, request, &template)?;

@@ -48,22 +48,25 @@ impl Scheduler {
     ) -> Result<Sandbox, Error> {
         limits::check_timeout(timeout)?;
         let sandbox = self.get(caller, id_or_name).await?;
-        let deadline = self.allowed_deadline(caller, &sandbox, now() + timeout, change).await?;
+        let deadline = self
+            .allowed_deadline(caller, &sandbox, now() + timeout, change)
+            .await?;
         let actor = caller.actor.clone();
         self.operation(|scheduler| async move {
             let (store, team, id) = (scheduler.store(), sandbox.team, &sandbox.id);
             let _turn = scheduler.0.turns.wait(id).await;
-            let Some(moved) = store
-                .set_deadline(&sandbox, deadline, change)
-                .await?
-            else {
+            let Some(moved) = store.set_deadline(&sandbox, deadline, change).await? else {
                 return Err(match store.sandbox(team, id).await? {
                     Some(sandbox) => Error::not_running(&sandbox),
                     None => Error::no_sandbox(id.as_str()),
                 });
             };
             if moved.deadline != sandbox.deadline {
-                let event = Event::new("sandbox.timeout", &actor, json!({ "deadline": moved.deadline }));
+                let event = Event::new(
+                    "sandbox.timeout",
+                    &actor,
+                    json!({ "deadline": moved.deadline }),
+                );
                 store.record(team, &event.of_sandbox(id)).await?;
             }
             match scheduler.send_deadline(&moved).await {

@@ -25,14 +25,18 @@ pub(crate) struct IdentityKey {
 impl IdentityKey {
     pub(crate) fn generate() -> Result<Vec<u8>, Error> {
         let pair = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING);
-        let document = pair.and_then(|pair| pair.to_pkcs8v1()).map_err(Error::internal)?;
+        let document = pair
+            .and_then(|pair| pair.to_pkcs8v1())
+            .map_err(Error::internal)?;
         Ok(document.as_ref().to_vec())
     }
 
     pub(crate) fn from_pkcs8(document: &[u8]) -> Result<Self, Error> {
         let private = EncodingKey::from_ec_der(document);
         let mut public = Jwk::from_encoding_key(&private, ALGORITHM).map_err(Error::internal)?;
-        let id = public.thumbprint(ThumbprintHash::SHA256).map_err(Error::internal)?;
+        let id = public
+            .thumbprint(ThumbprintHash::SHA256)
+            .map_err(Error::internal)?;
         public.common.key_id = Some(id);
         public.common.public_key_use = Some(PublicKeyUse::Signature);
         Ok(Self { private, public })

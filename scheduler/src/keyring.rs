@@ -27,7 +27,10 @@ impl Keyring {
             error => error.into(),
         };
         let fresh = rand::random::<[u8; 32]>();
-        let root = store.installation_key(&vault, "root", &fresh).await.map_err(explain)?;
+        let root = store
+            .installation_key(&vault, "root", &fresh)
+            .await
+            .map_err(explain)?;
         let fresh = IdentityKey::generate()?;
         let identity = store.installation_key(&vault, "identity", &fresh).await?;
         if !config.retired_master_keys.is_empty() {
@@ -49,6 +52,9 @@ impl Keyring {
         let name = secret.to_ascii_lowercase();
         let material = [&self.root[..], team.0.as_bytes(), name.as_bytes()].concat();
         let digest = blake3::derive_key("berth placeholder v1", &material);
-        format!("berth_placeholder_{}", hex::encode(&digest[..PLACEHOLDER_BYTES]))
+        format!(
+            "berth_placeholder_{}",
+            hex::encode(&digest[..PLACEHOLDER_BYTES])
+        )
     }
 }

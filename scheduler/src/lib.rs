@@ -41,10 +41,10 @@ use tokio_util::sync::CancellationToken;
 
 pub use approvals::Webhook;
 pub use audit::{MAX_AUDIT_ROWS, MAX_AUDIT_WAIT, Verification};
-pub use policy::{Policy, PolicyChange};
-pub use secrets::SecretChange;
 pub use error::{Error, ErrorKind};
 pub use guest::{GuestCall, GuestFrames, GuestSender};
+pub use policy::{Policy, PolicyChange};
+pub use secrets::SecretChange;
 pub use types::{
     Bootstrap, Connected, Metrics, NewSandbox, Page, PageRequest, Pool, Route, SchedulerConfig,
     Tokens,
@@ -83,8 +83,8 @@ impl Scheduler {
         let keyring = keyring::Keyring::open(&store, &config).await?;
         let scheduler = Self(Arc::new(Shared {
             keys: auth::Keys::derive(&keyring.root),
- checkpoints: audit::Checkpoints::new(config.objects.clone(), &keyring.root)?,
- keyring,
+            checkpoints: audit::Checkpoints::new(config.objects.clone(), &keyring.root)?,
+            keyring,
             fleet: fleet::Fleet::new(),
             callers: cache::Cache::new(auth::CALLER_CACHE_TIME),
             routes: cache::Cache::new(routes::ROUTE_CACHE_TIME),

@@ -12,7 +12,10 @@ impl Scheduler {
     pub async fn kill(&self, caller: &Caller, id_or_name: &str) -> Result<(), Error> {
         let sandbox = self.find(caller, id_or_name).await?;
         let reason = format!("it was killed by {}", caller.actor);
-        let change = Change { actor: Some(caller.actor.clone()), ..ending(EndCause::Killed, reason) };
+        let change = Change {
+            actor: Some(caller.actor.clone()),
+            ..ending(EndCause::Killed, reason)
+        };
         self.operation(|scheduler| async move { scheduler.end(sandbox, &change).await })
             .await
     }

@@ -52,7 +52,9 @@ impl Scheduler {
     pub async fn policy(&self, caller: &Caller) -> Result<Policy, Error> {
         let stored = self.store().policy(caller.team).await?;
         Ok(Policy {
-            text: stored.text.unwrap_or_else(|| DEFAULT_POLICY_TEXT.to_owned()),
+            text: stored
+                .text
+                .unwrap_or_else(|| DEFAULT_POLICY_TEXT.to_owned()),
             version: stored.version,
         })
     }
@@ -62,9 +64,14 @@ impl Scheduler {
     }
 
     /// Answers once running sandboxes are under the new policy. A refusal changes nothing.
-    pub async fn change_policy(&self, caller: &Caller, change: PolicyChange) -> Result<Policy, Error> {
+    pub async fn change_policy(
+        &self,
+        caller: &Caller,
+        change: PolicyChange,
+    ) -> Result<Policy, Error> {
         let allowed = auth::require_role(caller, Role::Administrator, "change the policy");
-        self.record_refusal(caller, "policy.apply", json!({}), allowed).await?;
+        self.record_refusal(caller, "policy.apply", json!({}), allowed)
+            .await?;
         let caller = caller.clone();
         self.operation(|scheduler| async move {
             let (policy, parsed) = scheduler.store_policy(&caller, &change).await?;
@@ -92,7 +99,11 @@ impl Scheduler {
             let version = old.version + 1;
             let detail = json!({ "version": version, "policy": text });
             let event = Event::new("policy.apply", &caller.actor, detail);
-            if self.store().replace_policy(caller.team, old.version, &text, &event).await? {
+            if self
+                .store()
+                .replace_policy(caller.team, old.version, &text, &event)
+                .await?
+            {
                 return Ok((Policy { text, version }, parsed));
             }
         }
@@ -111,12 +122,17 @@ impl Scheduler {
         let (network, host) = match sandbox {
             Some(id_or_name) => {
                 let sandbox = self.get(caller, id_or_name).await?;
-                (self.access_of(&sandbox).await?.0.network, Some(sandbox.host))
+                (
+                    self.access_of(&sandbox).await?.0.network,
+                    Some(sandbox.host),
+                )
             }
             None => (NetworkRequest::default(), None),
         };
         let policy = self.team_policy(caller.team).await?;
         let policy = policy.for_sandbox(&network, &self.0.fleet.registries(host));
-        policy.check(method, url).map_err(|error| Error::invalid(error.to_string()))
+        policy
+            .check(method, url)
+            .map_err(|error| Error::invalid(error.to_string()))
     }
 }

@@ -33,7 +33,9 @@ impl Scheduler {
             .set_pool_target(caller.team, &template.id, target)
             .await?;
         let detail = json!({ "template": template.id, "target": target });
-        store.record(caller.team, &Event::new("pool.set", &caller.actor, detail)).await?;
+        store
+            .record(caller.team, &Event::new("pool.set", &caller.actor, detail))
+            .await?;
         Ok(self.pool(template, &self.pool_targets().await?))
     }
 

@@ -19,7 +19,8 @@ const PARALLEL_PUSHES: usize = 8;
 impl Scheduler {
     /// The one source of a sandbox's rules, for its start and for a host that adopts it.
     pub(crate) async fn rules_for(&self, sandbox: &Sandbox) -> Result<Rules, Error> {
-        self.rules_from(&self.rules_source(&sandbox.id).await?).await
+        self.rules_from(&self.rules_source(&sandbox.id).await?)
+            .await
     }
 
     async fn rules_source(&self, id: &SandboxId) -> Result<RulesSource, Error> {
@@ -29,12 +30,19 @@ impl Scheduler {
 
     /// Secrets are read after the version, so they are never older than it says.
     async fn rules_from(&self, source: &RulesSource) -> Result<Rules, Error> {
-        let access = self.open_access(source.team, &source.sandbox, source.sealed_access.as_deref())?;
+        let access = self.open_access(
+            source.team,
+            &source.sandbox,
+            source.sealed_access.as_deref(),
+        )?;
         let registries = self.0.fleet.registries(Some(source.host));
-        let policy = parse_stored(source.policy.as_deref())?.for_sandbox(&access.network, &registries);
+        let policy =
+            parse_stored(source.policy.as_deref())?.for_sandbox(&access.network, &registries);
         let names = Vec::from_iter(access.secret_names());
         let stored = self.store().sealed_secrets(source.team, &names).await?;
-        let secrets = stored.into_iter().map(|stored| self.for_host(source.team, stored, &access.secrets));
+        let secrets = stored
+            .into_iter()
+            .map(|stored| self.for_host(source.team, stored, &access.secrets));
         Ok(Rules {
             version: source.rules_version,
             policy_json: serde_json::to_string(&policy).map_err(Error::internal)?,
@@ -42,10 +50,19 @@ impl Scheduler {
         })
     }
 
-    fn for_host(&self, team: TeamId, stored: SealedSecret, variables: &[String]) -> Result<proto::Secret, Error> {
+    fn for_host(
+        &self,
+        team: TeamId,
+        stored: SealedSecret,
+        variables: &[String],
+    ) -> Result<proto::Secret, Error> {
         let (keyring, secret) = (&self.0.keyring, stored.secret);
-        let value = keyring.vault.open(Place::Secret(team, &secret.name), &stored.sealed)?;
-        let in_a_variable = variables.iter().any(|name| name.eq_ignore_ascii_case(&secret.name));
+        let value = keyring
+            .vault
+            .open(Place::Secret(team, &secret.name), &stored.sealed)?;
+        let in_a_variable = variables
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(&secret.name));
         let placeholder = in_a_variable.then(|| keyring.placeholder(team, &secret.name));
         Ok(proto::Secret {
             name: secret.name.to_ascii_lowercase(),
@@ -80,11 +97,17 @@ impl Scheduler {
     pub(crate) async fn push_team_rules(&self, team: TeamId) {
         let sandboxes = self.store().rules_versions(None, Some(team)).await;
         let pushes = futures::stream::iter(sandboxes.unwrap_or_default())
-            .for_each_concurrent(PARALLEL_PUSHES, |(id, _)| async move { self.push_or_log(&id).await });
+            .for_each_concurrent(PARALLEL_PUSHES, |(id, _)| async move {
+                self.push_or_log(&id).await
+            });
         tokio::time::timeout(CALL_WAIT, pushes).await.ok();
     }
 
-    pub(crate) async fn repair_rules(&self, host: HostId, report: &HostReport) -> Result<(), Error> {
+    pub(crate) async fn repair_rules(
+        &self,
+        host: HostId,
+        report: &HostReport,
+    ) -> Result<(), Error> {
         let held: HashMap<&str, u64> = (report.running.iter())
             .filter_map(|entry| Some((entry.sandbox.as_ref()?.id.as_str(), entry.rules_version)))
             .collect();

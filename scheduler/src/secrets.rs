@@ -46,17 +46,35 @@ impl Scheduler {
         Ok(Page::of(secrets, limit, |last| last.name.clone()))
     }
 
-    pub async fn create_secret(&self, caller: &Caller, name: &str, change: SecretChange) -> Result<Secret, Error> {
-        self.write_secret(caller, name, change, Expectation::New).await
+    pub async fn create_secret(
+        &self,
+        caller: &Caller,
+        name: &str,
+        change: SecretChange,
+    ) -> Result<Secret, Error> {
+        self.write_secret(caller, name, change, Expectation::New)
+            .await
     }
 
-    pub async fn update_secret(&self, caller: &Caller, id_or_name: &str, change: SecretChange) -> Result<Secret, Error> {
-        self.write_secret(caller, id_or_name, change, Expectation::Existing).await
+    pub async fn update_secret(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        change: SecretChange,
+    ) -> Result<Secret, Error> {
+        self.write_secret(caller, id_or_name, change, Expectation::Existing)
+            .await
     }
 
     /// Creates or updates.
-    pub async fn set_secret(&self, caller: &Caller, id_or_name: &str, change: SecretChange) -> Result<Secret, Error> {
-        self.write_secret(caller, id_or_name, change, Expectation::Either).await
+    pub async fn set_secret(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        change: SecretChange,
+    ) -> Result<Secret, Error> {
+        self.write_secret(caller, id_or_name, change, Expectation::Either)
+            .await
     }
 
     /// Answers once running sandboxes have lost it.
@@ -64,16 +82,29 @@ impl Scheduler {
         let remove = async {
             require_writer(caller)?;
             let mut edit = self.store().edit_secrets(caller.team).await?;
-            let secret = edit.find(id_or_name).await?.ok_or_else(|| no_secret(id_or_name))?.secret;
+            let secret = edit
+                .find(id_or_name)
+                .await?
+                .ok_or_else(|| no_secret(id_or_name))?
+                .secret;
             // Or a program could put an unbound one in its place, and wait for the next value.
             if !secret.hosts.is_empty() {
-                auth::require_role(caller, Role::Administrator, "remove a secret that is bound to hosts")?;
+                auth::require_role(
+                    caller,
+                    Role::Administrator,
+                    "remove a secret that is bound to hosts",
+                )?;
             }
-            let event = Event::new("secret.remove", &caller.actor, json!({ "secret": secret.name }));
+            let event = Event::new(
+                "secret.remove",
+                &caller.actor,
+                json!({ "secret": secret.name }),
+            );
             Ok(edit.remove(secret.id, &event).await?)
         };
         let detail = json!({ "secret": shortened(id_or_name) });
-        self.record_refusal(caller, "secret.remove", detail, remove.await).await?;
+        self.record_refusal(caller, "secret.remove", detail, remove.await)
+            .await?;
         self.push_team_rules(caller.team).await;
         Ok(())
     }
@@ -87,8 +118,12 @@ impl Scheduler {
     ) -> Result<Secret, Error> {
         let change = checked(change)?;
         let detail = json!({ "secret": shortened(id_or_name), "hosts": change.hosts });
-        let stored = self.store_secret(caller, id_or_name, change, expectation).await;
-        let secret = self.record_refusal(caller, "secret.set", detail, stored).await?;
+        let stored = self
+            .store_secret(caller, id_or_name, change, expectation)
+            .await;
+        let secret = self
+            .record_refusal(caller, "secret.set", detail, stored)
+            .await?;
         self.push_team_rules(caller.team).await;
         Ok(secret)
     }
@@ -109,9 +144,14 @@ impl Scheduler {
             }
             (Some(stored), _) => stored,
             (None, Expectation::Existing) => return Err(no_secret(id_or_name)),
-            (None, Expectation::Either) if change.value.is_none() => return Err(no_secret(id_or_name)),
+            (None, Expectation::Either) if change.value.is_none() => {
+                return Err(no_secret(id_or_name));
+            }
             (None, _) if !edit.has_room().await? => {
-                let message = format!("a team can have {} secrets; remove one", secret::MAX_PER_TEAM);
+                let message = format!(
+                    "a team can have {} secrets; remove one",
+                    secret::MAX_PER_TEAM
+                );
                 return Err(Error::new(ErrorKind::Exhausted, message));
             }
             (None, _) => blank(id_or_name)?,
@@ -141,7 +181,8 @@ impl Scheduler {
             "hosts": secret.hosts,
             "expires_at": secret.expires_at,
         });
-        edit.save(&stored, &Event::new("secret.set", &caller.actor, detail)).await?;
+        edit.save(&stored, &Event::new("secret.set", &caller.actor, detail))
+            .await?;
         Ok(stored.secret)
     }
 }
@@ -158,29 +199,44 @@ fn blank(name: &str) -> Result<SealedSecret, Error> {
         created_at: now(),
         updated_at: now(),
     };
-    Ok(SealedSecret { secret, sealed: Vec::new() })
+    Ok(SealedSecret {
+        secret,
+        sealed: Vec::new(),
+    })
 }
 
 /// Also spells the hosts in their one canonical way.
 fn checked(mut change: SecretChange) -> Result<SecretChange, Error> {
-    change.value.as_deref().map(secret::check_value).transpose()?;
+    change
+        .value
+        .as_deref()
+        .map(secret::check_value)
+        .transpose()?;
     if let Some(metadata) = &change.metadata {
         limits::check_pairs(metadata, &limits::METADATA)?;
     }
     if let Some(expiry) = &mut change.expires_at {
         *expiry = expiry.trunc_subsecs(3);
         if change.value.is_none() {
-            return Err(Error::invalid("an expiry belongs to a value; send them together"));
+            return Err(Error::invalid(
+                "an expiry belongs to a value; send them together",
+            ));
         }
         if *expiry <= now() {
             return Err(Error::invalid("the secret's expiry is in the past"));
         }
     }
     if let Some(hosts) = &mut change.hosts {
-        limits::check_count("the list of a secret's hosts", hosts.len(), secret::MAX_HOSTS)?;
+        limits::check_count(
+            "the list of a secret's hosts",
+            hosts.len(),
+            secret::MAX_HOSTS,
+        )?;
         for host in hosts.iter_mut() {
             let pattern = host.parse::<HostPattern>();
-            *host = pattern.map_err(|error| Error::invalid(error.to_string()))?.to_string();
+            *host = pattern
+                .map_err(|error| Error::invalid(error.to_string()))?
+                .to_string();
         }
         hosts.sort();
         hosts.dedup();
@@ -200,6 +256,9 @@ fn shortened(name: &str) -> &str {
 }
 
 fn no_secret(id_or_name: &str) -> Error {
-    let message = format!("the secret {} was not found; `berth secret set` makes one", quoted(id_or_name));
+    let message = format!(
+        "the secret {} was not found; `berth secret set` makes one",
+        quoted(id_or_name)
+    );
     Error::new(ErrorKind::NotFound, message)
 }

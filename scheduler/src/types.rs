@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{Access, HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
 use berth_model::limits;
+use berth_model::{Access, HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
 use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use serde::Serialize;
@@ -79,7 +79,11 @@ pub struct PageRequest {
 impl PageRequest {
     pub(crate) fn checked_limit(&self) -> Result<u32, Error> {
         let limit = self.limit.unwrap_or(*limits::PAGE_ITEMS.end());
-        Ok(limits::check_range("the page's limit", limit, limits::PAGE_ITEMS)?)
+        Ok(limits::check_range(
+            "the page's limit",
+            limit,
+            limits::PAGE_ITEMS,
+        )?)
     }
 }
 

@@ -19,9 +19,11 @@ impl Scheduler {
             scheduler.refresh_fleet().await
         });
         self.every(PRUNE_EVERY, "prune sandboxes", Self::prune);
-        self.every(REFRESH_EVERY, "withdraw approvals", |scheduler| async move {
-            Ok(scheduler.store().withdraw_abandoned_approvals().await?)
-        });
+        self.every(
+            REFRESH_EVERY,
+            "withdraw approvals",
+            |scheduler| async move { Ok(scheduler.store().withdraw_abandoned_approvals().await?) },
+        );
         self.start_audit_upkeep();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));
     }

@@ -16,21 +16,29 @@
 //! Calls go over REST, except [`Sandbox::spawn`], which streams both ways over gRPC.
 #![warn(missing_docs)]
 
+mod approvals;
+mod audit;
 mod channel;
 mod client;
 mod command;
 mod error;
 mod files;
 mod observe;
+mod policy;
 mod pools;
 mod process;
 mod sandbox;
+mod secrets;
 
+pub use approvals::{Approval, ApprovalScope};
+pub use audit::{AuditFilter, AuditFormat, AuditRow, Verification};
 pub use client::Client;
 pub use command::{Command, ExitStatus, Output, ProcessInfo};
 pub use error::{Error, Result};
 pub use files::{Download, FileInfo, FileKind};
 pub use observe::{LogLine, Port, Sample};
+pub use policy::{Decision, Policy};
 pub use pools::Pool;
 pub use process::{Event, Input, Process, ProcessInput, TerminalSize};
 pub use sandbox::{Filter, NewSandbox, Sandbox, SandboxInfo};
+pub use secrets::{Secret, SecretChange};

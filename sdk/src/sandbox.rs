@@ -32,6 +32,9 @@ pub struct NewSandbox {
     pub metadata: BTreeMap<String, String>,
     /// Each secret's placeholder is put in the variable of that name.
     pub secrets: Vec<String>,
+    /// What it may reach, in the fields of E2B's `network`. The default is the team's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<serde_json::Value>,
     /// Creates with the same key make one sandbox, so they are safe to retry.
     #[serde(skip)]
     pub idempotency_key: Option<String>,

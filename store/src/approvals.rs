@@ -92,7 +92,10 @@ pub fn approval_event(approval: &Approval) -> Event {
     });
     let (kind, actor) = match approval.state {
         ApprovalState::Waiting => ("approval.request", "sandbox"),
-        _ => ("approval.decide", approval.decided_by.as_deref().unwrap_or(SYSTEM)),
+        _ => (
+            "approval.decide",
+            approval.decided_by.as_deref().unwrap_or(SYSTEM),
+        ),
     };
     let event = Event::new(kind, actor, detail).of_sandbox(&approval.sandbox);
     event.with_outcome(approval.state.as_str())
@@ -111,7 +114,11 @@ async fn record_each(
 
 impl Store {
     /// Gives false if the sandbox has `most_waiting` requests waiting already.
-    pub async fn insert_approval(&self, approval: &Approval, most_waiting: u32) -> Result<bool, StoreError> {
+    pub async fn insert_approval(
+        &self,
+        approval: &Approval,
+        most_waiting: u32,
+    ) -> Result<bool, StoreError> {
         let request = &approval.request;
         let mut transaction = self.db.begin().await?;
         let insert = sqlx::query!(
@@ -145,9 +152,21 @@ impl Store {
         Ok(true)
     }
 
-    pub async fn approval(&self, team: TeamId, id: ApprovalId) -> Result<Option<Approval>, StoreError> {
-        let row = approval_query!("SELECT", "FROM approvals WHERE team = $1 AND id = $2", team.0, id.0);
-        row.fetch_optional(&self.db).await?.map(Approval::try_from).transpose()
+    pub async fn approval(
+        &self,
+        team: TeamId,
+        id: ApprovalId,
+    ) -> Result<Option<Approval>, StoreError> {
+        let row = approval_query!(
+            "SELECT",
+            "FROM approvals WHERE team = $1 AND id = $2",
+            team.0,
+            id.0
+        );
+        row.fetch_optional(&self.db)
+            .await?
+            .map(Approval::try_from)
+            .transpose()
     }
 
     /// The oldest come first, since IDs grow with time.
@@ -186,11 +205,17 @@ impl Store {
             sandbox.as_str(),
             rule,
         );
-        row.fetch_optional(&self.db).await?.map(Approval::try_from).transpose()
+        row.fetch_optional(&self.db)
+            .await?
+            .map(Approval::try_from)
+            .transpose()
     }
 
     /// Says that the request is still held, and gives its state.
-    pub async fn keep_holding(&self, approval: &Approval) -> Result<Option<ApprovalState>, StoreError> {
+    pub async fn keep_holding(
+        &self,
+        approval: &Approval,
+    ) -> Result<Option<ApprovalState>, StoreError> {
         let state = sqlx::query_scalar!(
             "UPDATE approvals SET held_until = now() + make_interval(secs => $3)
              WHERE team = $1 AND id = $2 RETURNING state",
@@ -198,7 +223,12 @@ impl Store {
             approval.id.0,
             HOLD.as_secs_f64(),
         );
-        state.fetch_optional(&self.db).await?.as_deref().map(parse).transpose()
+        state
+            .fetch_optional(&self.db)
+            .await?
+            .as_deref()
+            .map(parse)
+            .transpose()
     }
 
     /// Gives what it settled: nothing if `approval` no longer waits, and otherwise that one and

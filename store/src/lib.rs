@@ -30,10 +30,10 @@ pub use error::StoreError;
 pub use hints::StoredRoute;
 pub use hosts::SeenHost;
 pub use rules::{RulesSource, StoredAccess, StoredPolicy};
-pub use secrets::{SealedSecret, SecretEdit};
-pub use vault::{Place, Vault};
 pub use sandboxes::SandboxKey;
+pub use secrets::{SealedSecret, SecretEdit};
 pub use transitions::{Admission, Change, DeadlineChange, Idempotency, Insertion};
+pub use vault::{Place, Vault};
 pub use wakeups::Wakeup;
 
 const MAX_CONNECTIONS: u32 = 16;

@@ -37,10 +37,16 @@ pub struct StoredAccess {
 }
 
 /// Marks the rules of all the team's sandboxes as old. It also makes the team's changes take turns.
-pub(crate) async fn outdate_rules(connection: &mut PgConnection, team: TeamId) -> Result<(), StoreError> {
-    sqlx::query!("UPDATE teams SET rules_version = rules_version + 1 WHERE id = $1", team.0)
-        .execute(connection)
-        .await?;
+pub(crate) async fn outdate_rules(
+    connection: &mut PgConnection,
+    team: TeamId,
+) -> Result<(), StoreError> {
+    sqlx::query!(
+        "UPDATE teams SET rules_version = rules_version + 1 WHERE id = $1",
+        team.0
+    )
+    .execute(connection)
+    .await?;
     Ok(())
 }
 
@@ -90,7 +96,11 @@ impl Store {
              RETURNING id",
             team.0,
         );
-        ids.fetch_all(&self.db).await?.iter().map(|id| parse(id)).collect()
+        ids.fetch_all(&self.db)
+            .await?
+            .iter()
+            .map(|id| parse(id))
+            .collect()
     }
 
     pub async fn access(&self, sandbox: &Sandbox) -> Result<StoredAccess, StoreError> {
@@ -102,7 +112,10 @@ impl Store {
             sandbox.id.as_str(),
         );
         let access = access.fetch_optional(&self.db).await?;
-        Ok(access.unwrap_or(StoredAccess { sealed: None, version: 0 }))
+        Ok(access.unwrap_or(StoredAccess {
+            sealed: None,
+            version: 0,
+        }))
     }
 
     /// Gives false if the sandbox has ended, or its access is no longer at `version`.
@@ -168,6 +181,7 @@ impl Store {
             team.map(|team| team.0),
         );
         let rows = rows.fetch_all(&self.db).await?.into_iter();
-        rows.map(|row| Ok((parse(&row.id)?, number(row.version)?))).collect()
+        rows.map(|row| Ok((parse(&row.id)?, number(row.version)?)))
+            .collect()
     }
 }

@@ -55,7 +55,10 @@ impl TryFrom<SecretRow> for SealedSecret {
             created_at: row.created_at,
             updated_at: row.updated_at,
         };
-        Ok(Self { secret, sealed: row.sealed })
+        Ok(Self {
+            secret,
+            sealed: row.sealed,
+        })
     }
 }
 
@@ -67,17 +70,36 @@ async fn find(
     // Postgres refuses NUL, and no secret has it in its name.
     let name = id_or_name.to_ascii_lowercase().replace('\0', " ");
     let id = id_or_name.parse::<SecretId>().ok().map(|id| id.0);
-    let row = secret_query!("WHERE team = $1 AND (id = $2 OR folded_name = $3)", team.0, id, name);
-    row.fetch_optional(executor).await?.map(TryInto::try_into).transpose()
+    let row = secret_query!(
+        "WHERE team = $1 AND (id = $2 OR folded_name = $3)",
+        team.0,
+        id,
+        name
+    );
+    row.fetch_optional(executor)
+        .await?
+        .map(TryInto::try_into)
+        .transpose()
 }
 
 impl Store {
-    pub async fn secret(&self, team: TeamId, id_or_name: &str) -> Result<Option<Secret>, StoreError> {
-        Ok(find(&self.db, team, id_or_name).await?.map(|found| found.secret))
+    pub async fn secret(
+        &self,
+        team: TeamId,
+        id_or_name: &str,
+    ) -> Result<Option<Secret>, StoreError> {
+        Ok(find(&self.db, team, id_or_name)
+            .await?
+            .map(|found| found.secret))
     }
 
     /// In order of name.
-    pub async fn secrets(&self, team: TeamId, after_name: &str, limit: u32) -> Result<Vec<Secret>, StoreError> {
+    pub async fn secrets(
+        &self,
+        team: TeamId,
+        after_name: &str,
+        limit: u32,
+    ) -> Result<Vec<Secret>, StoreError> {
         let rows = secret_query!(
             "WHERE team = $1 AND folded_name > $2 ORDER BY folded_name LIMIT $3",
             team.0,
@@ -85,16 +107,25 @@ impl Store {
             i64::from(limit),
         );
         let rows = rows.fetch_all(&self.db).await?.into_iter();
-        rows.map(|row| Ok(SealedSecret::try_from(row)?.secret)).collect()
+        rows.map(|row| Ok(SealedSecret::try_from(row)?.secret))
+            .collect()
     }
 
     /// Those of these lower-case names that exist.
-    pub async fn sealed_secrets(&self, team: TeamId, names: &[String]) -> Result<Vec<SealedSecret>, StoreError> {
+    pub async fn sealed_secrets(
+        &self,
+        team: TeamId,
+        names: &[String],
+    ) -> Result<Vec<SealedSecret>, StoreError> {
         if names.is_empty() {
             return Ok(Vec::new());
         }
         let rows = secret_query!("WHERE team = $1 AND folded_name = ANY($2)", team.0, names);
-        rows.fetch_all(&self.db).await?.into_iter().map(TryInto::try_into).collect()
+        rows.fetch_all(&self.db)
+            .await?
+            .into_iter()
+            .map(TryInto::try_into)
+            .collect()
     }
 
     /// Until the edit ends, nobody else changes the team's secrets.
@@ -117,7 +148,8 @@ impl SecretEdit {
     }
 
     pub async fn has_room(&mut self) -> Result<bool, StoreError> {
-        let count = sqlx::query_scalar!("SELECT count(*) FROM secrets WHERE team = $1", self.team.0);
+        let count =
+            sqlx::query_scalar!("SELECT count(*) FROM secrets WHERE team = $1", self.team.0);
         Ok(count.fetch_one(&mut *self.transaction).await? < Some(secret::MAX_PER_TEAM))
     }
 
@@ -146,9 +178,13 @@ impl SecretEdit {
     }
 
     pub async fn remove(mut self, id: SecretId, event: &Event) -> Result<(), StoreError> {
-        sqlx::query!("DELETE FROM secrets WHERE team = $1 AND id = $2", self.team.0, id.0)
-            .execute(&mut *self.transaction)
-            .await?;
+        sqlx::query!(
+            "DELETE FROM secrets WHERE team = $1 AND id = $2",
+            self.team.0,
+            id.0
+        )
+        .execute(&mut *self.transaction)
+        .await?;
         self.commit(event).await
     }
 

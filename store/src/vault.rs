@@ -4,8 +4,8 @@
 //! opens only for the row that it was sealed for, so SQL cannot move it to another team or name.
 
 use berth_model::{SandboxId, TeamId};
-use chacha20poly1305::aead::{Aead, KeyInit, Payload};
 use chacha20poly1305::XChaCha20Poly1305;
+use chacha20poly1305::aead::{Aead, KeyInit, Payload};
 
 use crate::error::parse;
 use crate::{Store, StoreError};
@@ -64,20 +64,37 @@ impl Vault {
 
     pub fn seal(&self, place: Place<'_>, plain: &[u8]) -> Result<Vec<u8>, StoreError> {
         let (nonce, label) = (rand::random::<[u8; NONCE_BYTES]>(), place.label());
-        let payload = Payload { msg: plain, aad: label.as_bytes() };
+        let payload = Payload {
+            msg: plain,
+            aad: label.as_bytes(),
+        };
         let ciphertext = self.current.cipher.encrypt(&nonce.into(), payload);
-        Ok([&self.current.header[..], &nonce, &ciphertext.map_err(StoreError::value)?].concat())
+        Ok([
+            &self.current.header[..],
+            &nonce,
+            &ciphertext.map_err(StoreError::value)?,
+        ]
+        .concat())
     }
 
     pub fn open(&self, place: Place<'_>, sealed: &[u8]) -> Result<Vec<u8>, StoreError> {
         let label = place.label();
         let damaged = || StoreError::Value(format!("the encrypted {label} was altered"));
         let (header, rest) = sealed.split_first_chunk().ok_or_else(damaged)?;
-        let (nonce, msg) = rest.split_first_chunk::<NONCE_BYTES>().ok_or_else(damaged)?;
+        let (nonce, msg) = rest
+            .split_first_chunk::<NONCE_BYTES>()
+            .ok_or_else(damaged)?;
         let mut keys = std::iter::once(&self.current).chain(&self.retired);
-        let key = keys.find(|key| key.header == *header).ok_or(StoreError::WrongMasterKey)?;
-        let payload = Payload { msg, aad: label.as_bytes() };
-        key.cipher.decrypt(&(*nonce).into(), payload).map_err(|_| damaged())
+        let key = keys
+            .find(|key| key.header == *header)
+            .ok_or(StoreError::WrongMasterKey)?;
+        let payload = Payload {
+            msg,
+            aad: label.as_bytes(),
+        };
+        key.cipher
+            .decrypt(&(*nonce).into(), payload)
+            .map_err(|_| damaged())
     }
 
     fn reseal(&self, place: Place<'_>, sealed: &[u8]) -> Result<Vec<u8>, StoreError> {
@@ -114,9 +131,13 @@ impl Store {
         );
         for key in keys.fetch_all(&mut *transaction).await? {
             let sealed = vault.reseal(Place::InstallationKey(&key.name), &key.sealed)?;
-            sqlx::query!("UPDATE installation_keys SET sealed = $2 WHERE name = $1", key.name, sealed)
-                .execute(&mut *transaction)
-                .await?;
+            sqlx::query!(
+                "UPDATE installation_keys SET sealed = $2 WHERE name = $1",
+                key.name,
+                sealed
+            )
+            .execute(&mut *transaction)
+            .await?;
         }
 
         let secrets = sqlx::query!(
@@ -126,9 +147,13 @@ impl Store {
         for secret in secrets.fetch_all(&mut *transaction).await? {
             let place = Place::Secret(TeamId(secret.team), &secret.name);
             let sealed = vault.reseal(place, &secret.sealed)?;
-            sqlx::query!("UPDATE secrets SET sealed = $2 WHERE id = $1", secret.id, sealed)
-                .execute(&mut *transaction)
-                .await?;
+            sqlx::query!(
+                "UPDATE secrets SET sealed = $2 WHERE id = $1",
+                secret.id,
+                sealed
+            )
+            .execute(&mut *transaction)
+            .await?;
         }
 
         let sandboxes = sqlx::query!(
@@ -139,9 +164,13 @@ impl Store {
         for sandbox in sandboxes.fetch_all(&mut *transaction).await? {
             let id = parse(&sandbox.id)?;
             let sealed = vault.reseal(Place::Access(TeamId(sandbox.team), &id), &sandbox.access)?;
-            sqlx::query!("UPDATE sandboxes SET access = $2 WHERE id = $1", sandbox.id, sealed)
-                .execute(&mut *transaction)
-                .await?;
+            sqlx::query!(
+                "UPDATE sandboxes SET access = $2 WHERE id = $1",
+                sandbox.id,
+                sealed
+            )
+            .execute(&mut *transaction)
+            .await?;
         }
         Ok(transaction.commit().await?)
     }
@@ -157,9 +186,15 @@ mod tests {
         let (vault, place) = (Vault::new(&old, &[]), Place::Secret(team, "TOKEN"));
         let sealed = vault.seal(place, b"hunter2").unwrap();
         assert_ne!(sealed, vault.seal(place, b"hunter2").unwrap());
-        assert_eq!(vault.open(Place::Secret(team, "token"), &sealed).unwrap(), b"hunter2");
+        assert_eq!(
+            vault.open(Place::Secret(team, "token"), &sealed).unwrap(),
+            b"hunter2"
+        );
 
-        for elsewhere in [Place::Secret(team, "other"), Place::Secret(TeamId::random(), "TOKEN")] {
+        for elsewhere in [
+            Place::Secret(team, "other"),
+            Place::Secret(TeamId::random(), "TOKEN"),
+        ] {
             assert!(vault.open(elsewhere, &sealed).is_err());
         }
         for length in 0..sealed.len() {
@@ -167,6 +202,9 @@ mod tests {
         }
         let stranger = Vault::new(&new, &[]).open(place, &sealed);
         assert!(matches!(stranger, Err(StoreError::WrongMasterKey)));
-        assert_eq!(Vault::new(&new, &[old]).open(place, &sealed).unwrap(), b"hunter2");
+        assert_eq!(
+            Vault::new(&new, &[old]).open(place, &sealed).unwrap(),
+            b"hunter2"
+        );
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use berth_model::limits::{quoted, timeout_from_seconds};
 use berth_model::policy::NetworkRequest;
-use berth_model::limits::timeout_from_seconds;
 use berth_model::{Access, Caller, IdentityTokenSpec, Isolation, Pairs, Settings};
 use berth_scheduler::NewSandbox;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use utoipa::ToSchema;
 
 use super::{Api, Result, views};
@@ -40,11 +41,44 @@ pub(crate) struct CreateSandbox {
     /// What it may reach, in the fields of E2B's `network`. The default is the team's.
     #[serde(default)]
     #[schema(value_type = Object)]
-    pub network: NetworkRequest,
+    pub network: StrictNetwork,
     /// By name, each with `audience` and the `tokenType` `JWT-SVID`.
     #[serde(default)]
     #[schema(value_type = Object)]
     pub identity_tokens: BTreeMap<String, IdentityTokenSpec>,
+}
+
+/// A network request without unknown fields, since a misspelt restriction must not pass for none.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "NetworkFields")]
+pub(crate) struct StrictNetwork(NetworkRequest);
+
+#[derive(Deserialize)]
+struct NetworkFields {
+    #[serde(flatten)]
+    known: NetworkRequest,
+    #[serde(flatten)]
+    unknown: BTreeMap<String, IgnoredAny>,
+}
+
+impl TryFrom<NetworkFields> for StrictNetwork {
+    type Error = String;
+
+    fn try_from(fields: NetworkFields) -> Result<Self, String> {
+        match fields.unknown.keys().next() {
+            Some(name) => Err(format!(
+                "unknown field {}; the names are E2B's, such as allowOut",
+                quoted(name)
+            )),
+            None => Ok(Self(fields.known)),
+        }
+    }
+}
+
+impl From<StrictNetwork> for NetworkRequest {
+    fn from(network: StrictNetwork) -> Self {
+        network.0
+    }
 }
 
 impl Api {
@@ -73,10 +107,10 @@ impl Api {
                 ..Settings::default()
             },
             access: Access {
- network: request.network,
- secrets: request.secrets,
- identity_tokens: request.identity_tokens,
- },
+                network: request.network.into(),
+                secrets: request.secrets,
+                identity_tokens: request.identity_tokens,
+            },
             idempotency_key,
         };
         Ok(self.scheduler.create(caller, new).await?.into())

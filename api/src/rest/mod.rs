@@ -1,21 +1,27 @@
 //! Our REST API. Each module declares its routes once, for the router and for `openapi.json`.
 
+mod approvals;
+mod audit;
 mod exec;
 mod extract;
 mod files;
+mod identity;
 mod observe;
 mod openapi;
+mod policy;
 mod pools;
 mod sandboxes;
+mod secrets;
 
 use axum::Router;
 use axum::extract::OriginalUri;
 use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::get;
+use berth_scheduler::PageRequest;
 use http::Method;
-use serde::Serialize;
-use utoipa::ToSchema;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::guard;
@@ -30,6 +36,10 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(files::routes())
         .merge(observe::routes())
         .merge(pools::routes())
+        .merge(policy::routes())
+        .merge(secrets::routes())
+        .merge(approvals::routes())
+        .merge(audit::routes())
         .split_for_parts();
     let routes = routes
         .route(
@@ -40,7 +50,29 @@ pub(crate) fn router(api: Api) -> Router {
         .method_not_allowed_fallback(wrong_method)
         // On every answer, since file names and error messages are a guest's content too.
         .layer(map_response(confine));
-    Router::new().nest(PREFIX, routes).with_state(api)
+    Router::new()
+        .nest(PREFIX, routes)
+        .merge(identity::routes())
+        .with_state(api)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+struct PageQuery {
+    /// From 1 to 100, which is the default.
+    limit: Option<u32>,
+    /// The `next_cursor` of the page before.
+    cursor: Option<String>,
+}
+
+impl From<PageQuery> for PageRequest {
+    fn from(PageQuery { limit, cursor }: PageQuery) -> Self {
+        Self {
+            limit,
+            token: cursor,
+        }
+    }
 }
 
 /// The shape of every list.

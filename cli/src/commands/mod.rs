@@ -1,10 +1,15 @@
 //! The user commands. They reach Berth through the SDK alone, so they build without the server.
 
+mod approvals;
+mod audit;
 mod cp;
 mod exec;
+mod input;
 mod logs;
+mod policy;
 mod pool;
 mod sandboxes;
+mod secret;
 mod terminal;
 mod values;
 
@@ -37,6 +42,18 @@ pub enum Command {
     /// Show or size the pools of ready sandboxes
     #[command(subcommand)]
     Pool(pool::Pool),
+    /// Show, change or question the team's policy
+    #[command(subcommand)]
+    Policy(policy::Policy),
+    /// Store credentials that sandboxes use and never see
+    #[command(subcommand)]
+    Secret(secret::Secret),
+    /// Decide the requests that policy holds
+    #[command(subcommand)]
+    Approvals(approvals::Approvals),
+    /// Read and verify the record of what happened
+    #[command(subcommand)]
+    Audit(audit::Audit),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -63,6 +80,10 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Ports(ports) => ports.run(&client()?, output).await?,
         Command::Rm(remove) => return remove.run(&client()?, output).await,
         Command::Pool(pool) => pool.run(&client()?, output).await?,
+        Command::Policy(policy) => policy.run(&client()?, output).await?,
+        Command::Secret(secret) => secret.run(&client()?, output).await?,
+        Command::Approvals(approvals) => approvals.run(&client()?, output).await?,
+        Command::Audit(audit) => audit.run(&client()?, output).await?,
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)

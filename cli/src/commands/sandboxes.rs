@@ -42,6 +42,12 @@ pub struct Create {
     /// Put this secret's placeholder in the variable NAME
     #[arg(long = "secret", value_name = "NAME")]
     secrets: Vec<String>,
+    /// Let it reach this host too, within the team's ceiling
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allow: Vec<String>,
+    /// Let it reach nothing but what --allow names
+    #[arg(long)]
+    offline: bool,
     /// Creates with the same key make one sandbox
     #[arg(long, value_name = "KEY")]
     idempotency_key: Option<String>,
@@ -59,6 +65,10 @@ impl Create {
             env: self.env.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
             secrets: self.secrets,
+            network: Some(json!({
+                "allowOut": self.allow,
+                "allow_internet_access": self.offline.then_some(false),
+            })),
             idempotency_key: self.idempotency_key,
         };
         let sandbox = client.create(&new).await?;

@@ -7,7 +7,9 @@ mod webhook;
 
 use std::time::Duration;
 
-use berth_model::approval::{self, Approval, ApprovalId, ApprovalState, HeldRequest, Ruling, Scope};
+use berth_model::approval::{
+    self, Approval, ApprovalId, ApprovalState, HeldRequest, Ruling, Scope,
+};
 use berth_model::limits::{self, quoted};
 use berth_model::{Caller, Sandbox};
 use berth_proto::host::{AskRequest, AskResponse, Verdict};
@@ -26,11 +28,23 @@ const MAX_TEXT_BYTES: usize = 64 << 10;
 
 impl Scheduler {
     /// Those that wait, the oldest first.
-    pub async fn approvals(&self, caller: &Caller, page: PageRequest) -> Result<Page<Approval>, Error> {
+    pub async fn approvals(
+        &self,
+        caller: &Caller,
+        page: PageRequest,
+    ) -> Result<Page<Approval>, Error> {
         let limit = page.checked_limit()?;
-        let after = page.token.filter(|token| !token.is_empty()).map(|token| token.parse());
-        let after = after.transpose().map_err(|_| Error::invalid("the page token is not one that a listing gave"))?;
-        let waiting = self.store().waiting_approvals(caller.team, after, limit + 1).await?;
+        let after = page
+            .token
+            .filter(|token| !token.is_empty())
+            .map(|token| token.parse());
+        let after = after
+            .transpose()
+            .map_err(|_| Error::invalid("the page token is not one that a listing gave"))?;
+        let waiting = self
+            .store()
+            .waiting_approvals(caller.team, after, limit + 1)
+            .await?;
         Ok(Page::of(waiting, limit, |last| last.id.to_string()))
     }
 
@@ -44,19 +58,32 @@ impl Scheduler {
         found.ok_or_else(|| Error::new(ErrorKind::NotFound, absent()))
     }
 
-    pub async fn decide(&self, caller: &Caller, id: &str, ruling: Ruling) -> Result<Approval, Error> {
+    pub async fn decide(
+        &self,
+        caller: &Caller,
+        id: &str,
+        ruling: Ruling,
+    ) -> Result<Approval, Error> {
         let approval = self.approval(caller, id).await?;
-        let starter_may = self.team_policy(caller.team).await?.approvals.starter_may_approve;
+        let starter_may = self
+            .team_policy(caller.team)
+            .await?
+            .approvals
+            .starter_may_approve;
         let entitled = approval::check_decider(caller, &approval.started_by, ruling, starter_may)
             .map_err(|refusal| Error::new(ErrorKind::Denied, refusal.to_string()));
         let detail = json!({ "approval": approval.id, "sandbox": approval.sandbox });
-        self.record_refusal(caller, "approval.attempt", detail, entitled).await?;
+        self.record_refusal(caller, "approval.attempt", detail, entitled)
+            .await?;
 
         let (state, scope) = match ruling {
             Ruling::Approve(scope) => (ApprovalState::Approved, scope),
             Ruling::Deny => (ApprovalState::Denied, Scope::Once),
         };
-        let settled = self.store().settle_approval(&approval, state, scope, Some(&caller.actor)).await?;
+        let settled = self
+            .store()
+            .settle_approval(&approval, state, scope, Some(&caller.actor))
+            .await?;
         for approval in &settled {
             self.store().wake(Wakeup::Approval(approval.id)).await;
         }
@@ -69,12 +96,23 @@ impl Scheduler {
             ApprovalState::Withdrawn => "was withdrawn, since its client has gone",
             ApprovalState::Expired | ApprovalState::Waiting => "has expired",
         };
-        Err(Error::new(ErrorKind::Conflict, format!("the request {why}")))
+        Err(Error::new(
+            ErrorKind::Conflict,
+            format!("the request {why}"),
+        ))
     }
 
     /// Dropping this future withdraws the request.
-    pub(crate) async fn ask(&self, sandbox: Sandbox, request: AskRequest) -> Result<AskResponse, Error> {
-        let timeout = self.team_policy(sandbox.team).await?.approvals.timeout_seconds;
+    pub(crate) async fn ask(
+        &self,
+        sandbox: Sandbox,
+        request: AskRequest,
+    ) -> Result<AskResponse, Error> {
+        let timeout = self
+            .team_policy(sandbox.team)
+            .await?
+            .approvals
+            .timeout_seconds;
         let approval = Approval {
             id: ApprovalId(uuid::Uuid::now_v7()),
             team: sandbox.team,
@@ -88,10 +126,16 @@ impl Scheduler {
             decided_by: None,
         };
         let store = self.store();
-        let standing = store.standing_approval(approval.team, &approval.sandbox, &approval.request.rule);
+        let standing =
+            store.standing_approval(approval.team, &approval.sandbox, &approval.request.rule);
         if let Some(standing) = standing.await? {
-            let covered = Approval { request: approval.request, ..standing };
-            store.record(covered.team, &approval_event(&covered)).await?;
+            let covered = Approval {
+                request: approval.request,
+                ..standing
+            };
+            store
+                .record(covered.team, &approval_event(&covered))
+                .await?;
             return Ok(answer(covered.id, covered.state));
         }
 
@@ -102,11 +146,20 @@ impl Scheduler {
         holding.await.map_err(Error::internal)?
     }
 
-    async fn hold(self, approval: Approval, hung_up: CancellationToken) -> Result<AskResponse, Error> {
+    async fn hold(
+        self,
+        approval: Approval,
+        hung_up: CancellationToken,
+    ) -> Result<AskResponse, Error> {
         let store = self.store();
         let mut wakeups = store.wakeups();
-        if !store.insert_approval(&approval, MAX_WAITING_PER_SANDBOX).await? {
-            let message = format!("{MAX_WAITING_PER_SANDBOX} requests of this sandbox already wait for approval");
+        if !store
+            .insert_approval(&approval, MAX_WAITING_PER_SANDBOX)
+            .await?
+        {
+            let message = format!(
+                "{MAX_WAITING_PER_SANDBOX} requests of this sandbox already wait for approval"
+            );
             return Err(Error::new(ErrorKind::Exhausted, message));
         }
         self.announce(&approval);
@@ -121,11 +174,18 @@ impl Scheduler {
             };
             if let Some(end) = end {
                 // This does nothing if a person was just in time, and then their word stands.
-                store.settle_approval(&approval, end, Scope::Once, None).await?;
+                store
+                    .settle_approval(&approval, end, Scope::Once, None)
+                    .await?;
             }
             match store.keep_holding(&approval).await {
                 Ok(Some(ApprovalState::Waiting)) => {}
-                Ok(state) => return Ok(answer(approval.id, state.unwrap_or(ApprovalState::Withdrawn))),
+                Ok(state) => {
+                    return Ok(answer(
+                        approval.id,
+                        state.unwrap_or(ApprovalState::Withdrawn),
+                    ));
+                }
                 Err(error) if error.is_transient() && end.is_none() => {}
                 Err(error) => return Err(error.into()),
             }
@@ -134,22 +194,37 @@ impl Scheduler {
 }
 
 async fn woken(wakeups: &mut Receiver<Wakeup>, id: ApprovalId) {
-    while wakeups.recv().await.is_ok_and(|wakeup| wakeup != Wakeup::Approval(id)) {}
+    while wakeups
+        .recv()
+        .await
+        .is_ok_and(|wakeup| wakeup != Wakeup::Approval(id))
+    {}
 }
 
 fn answer(id: ApprovalId, state: ApprovalState) -> AskResponse {
     let verdict = match state {
         ApprovalState::Approved => Verdict::Approved,
         ApprovalState::Denied => Verdict::Denied,
-        ApprovalState::Waiting | ApprovalState::Expired | ApprovalState::Withdrawn => Verdict::Expired,
+        ApprovalState::Waiting | ApprovalState::Expired | ApprovalState::Withdrawn => {
+            Verdict::Expired
+        }
     };
-    AskResponse { approval: id.to_string(), verdict: verdict.into() }
+    AskResponse {
+        approval: id.to_string(),
+        verdict: verdict.into(),
+    }
 }
 
 /// A request that cannot be shown as it is cannot be approved.
 fn held_request(request: AskRequest) -> Result<HeldRequest, Error> {
-    let headers = request.headers.iter().flat_map(|header| [&header.name, &header.value]);
-    for text in [&request.method, &request.url, &request.rule].into_iter().chain(headers) {
+    let headers = request
+        .headers
+        .iter()
+        .flat_map(|header| [&header.name, &header.value]);
+    for text in [&request.method, &request.url, &request.rule]
+        .into_iter()
+        .chain(headers)
+    {
         limits::check_text("a part of the held request", text, MAX_TEXT_BYTES)?;
     }
     let headers = request.headers.into_iter();

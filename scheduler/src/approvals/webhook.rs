@@ -36,8 +36,12 @@ pub struct Webhook {
 impl Webhook {
     /// `secret` is either `whsec_` and Base64, or any other text as it stands.
     pub fn new(url: &str, secret: &str) -> Result<Self, Error> {
-        let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.ok_or_else(|| Error::invalid("the webhook's URL must start with http:// or https://"))?;
+        let url = Url::parse(url)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url.ok_or_else(|| {
+            Error::invalid("the webhook's URL must start with http:// or https://")
+        })?;
         let key = match secret.strip_prefix("whsec_") {
             Some(encoded) => BASE64_STANDARD.decode(encoded).ok(),
             None => Some(secret.into()),
@@ -47,7 +51,9 @@ impl Webhook {
                 "the webhook's secret must have {MIN_SECRET_BYTES} bytes or more, in Base64 if it starts with whsec_"
             ))
         })?;
-        let client = reqwest::Client::builder().timeout(ANSWER_WAIT).redirect(reqwest::redirect::Policy::none());
+        let client = reqwest::Client::builder()
+            .timeout(ANSWER_WAIT)
+            .redirect(reqwest::redirect::Policy::none());
         Ok(Self {
             url,
             key: hmac::Key::new(HMAC_SHA256, &key),
@@ -61,9 +67,13 @@ impl Webhook {
             tokio::time::sleep(pause).await;
             match self.post(id, body).await {
                 Ok(status) if status.is_success() => return,
-                Ok(status) => tracing::warn!(approval = id, %status, "the webhook refused an announcement"),
+                Ok(status) => {
+                    tracing::warn!(approval = id, %status, "the webhook refused an announcement")
+                }
                 // Such URLs often hold a token.
-                Err(error) => tracing::warn!(approval = id, error = ?error.without_url(), "cannot reach the webhook"),
+                Err(error) => {
+                    tracing::warn!(approval = id, error = ?error.without_url(), "cannot reach the webhook")
+                }
             }
         }
     }
@@ -71,11 +81,16 @@ impl Webhook {
     async fn post(&self, id: &str, body: &str) -> reqwest::Result<reqwest::StatusCode> {
         let timestamp = now().timestamp();
         let signature = hmac::sign(&self.key, format!("{id}.{timestamp}.{body}").as_bytes());
-        let request = self.client.post(self.url.clone())
+        let request = self
+            .client
+            .post(self.url.clone())
             .header("content-type", "application/json")
             .header("webhook-id", id)
             .header("webhook-timestamp", timestamp)
-            .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)));
+            .header(
+                "webhook-signature",
+                format!("v1,{}", BASE64_STANDARD.encode(signature)),
+            );
         Ok(request.body(body.to_owned()).send().await?.status())
     }
 }

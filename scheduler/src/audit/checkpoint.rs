@@ -68,7 +68,11 @@ impl Checkpoints {
     pub(crate) fn new(objects: Arc<dyn ObjectStore>, root_key: &[u8; 32]) -> Result<Self, Error> {
         let seed = blake3::derive_key("berth audit checkpoint v1", root_key);
         let key = Ed25519KeyPair::from_seed_unchecked(&seed).map_err(Error::internal)?;
-        Ok(Self { objects, key, written: Mutex::default() })
+        Ok(Self {
+            objects,
+            key,
+            written: Mutex::default(),
+        })
     }
 
     pub(super) fn public_key(&self) -> String {
@@ -80,13 +84,32 @@ impl Checkpoints {
     }
 
     /// Never replaces a statement, since the earlier one would be the evidence.
-    pub(super) async fn write(&self, team: TeamId, claim: Claim, link: Link) -> Result<Statement, Error> {
-        let statement = Statement { format: FORMAT, team, claim, link, time: now() };
+    pub(super) async fn write(
+        &self,
+        team: TeamId,
+        claim: Claim,
+        link: Link,
+    ) -> Result<Statement, Error> {
+        let statement = Statement {
+            format: FORMAT,
+            team,
+            claim,
+            link,
+            time: now(),
+        };
         let text = serde_json::to_string(&statement).map_err(Error::internal)?;
         let signature = hex::encode(self.key.sign(text.as_bytes()));
-        let signed = serde_json::to_vec(&Signed { statement: text, signature }).map_err(Error::internal)?;
+        let signed = serde_json::to_vec(&Signed {
+            statement: text,
+            signature,
+        })
+        .map_err(Error::internal)?;
         let only_new = object_store::PutMode::Create.into();
-        match self.objects.put_opts(&statement.path(), signed.into(), only_new).await {
+        match self
+            .objects
+            .put_opts(&statement.path(), signed.into(), only_new)
+            .await
+        {
             Ok(_) | Err(object_store::Error::AlreadyExists { .. }) => Ok(statement),
             Err(error) => Err(unavailable(error)),
         }
@@ -104,7 +127,11 @@ impl Checkpoints {
     }
 
     /// In the order of their rows, with a fault for each object that does not bear our signature.
-    pub(super) async fn read_all(&self, team: TeamId, claim: Claim) -> Result<(Vec<Statement>, Vec<Fault>), Error> {
+    pub(super) async fn read_all(
+        &self,
+        team: TeamId,
+        claim: Claim,
+    ) -> Result<(Vec<Statement>, Vec<Fault>), Error> {
         let listing = self.objects.list(Some(&folder(team, claim)));
         let listing: Vec<_> = listing.try_collect().await.map_err(unavailable)?;
         let (mut statements, mut faults) = (Vec::new(), Vec::new());
@@ -114,7 +141,10 @@ impl Checkpoints {
                 Err(object_store::Error::NotFound { .. }) => continue,
                 read => read.map_err(unavailable)?,
             };
-            match self.open(&bytes).filter(|statement| statement.path() == path) {
+            match self
+                .open(&bytes)
+                .filter(|statement| statement.path() == path)
+            {
                 Some(statement) => statements.push(statement),
                 None => faults.push(Fault::BadCheckpoint(path.to_string())),
             }
@@ -126,12 +156,19 @@ impl Checkpoints {
     fn open(&self, bytes: &[u8]) -> Option<Statement> {
         let signed: Signed = serde_json::from_slice(bytes).ok()?;
         let key = UnparsedPublicKey::new(&ED25519, self.key.public_key());
-        key.verify(signed.statement.as_bytes(), &hex::decode(signed.signature).ok()?).ok()?;
+        key.verify(
+            signed.statement.as_bytes(),
+            &hex::decode(signed.signature).ok()?,
+        )
+        .ok()?;
         serde_json::from_str(&signed.statement).ok()
     }
 }
 
 fn unavailable(error: object_store::Error) -> Error {
     tracing::warn!(%error, "cannot use the object store for audit checkpoints");
-    Error::new(ErrorKind::Unavailable, "the object store is unavailable; try again")
+    Error::new(
+        ErrorKind::Unavailable,
+        "the object store is unavailable; try again",
+    )
 }

@@ -36,7 +36,11 @@ impl Scheduler {
             }
             Ok(())
         });
-        self.every(CHECKPOINT_EVERY, "write audit checkpoints", Self::checkpoint_all);
+        self.every(
+            CHECKPOINT_EVERY,
+            "write audit checkpoints",
+            Self::checkpoint_all,
+        );
         self.every(PRUNE_EVERY, "prune the audit trail", Self::prune_audit);
     }
 
@@ -78,9 +82,15 @@ impl Scheduler {
         mut detail: Value,
         outcome: Result<T, Error>,
     ) -> Result<T, Error> {
-        if let Err(Error { kind: ErrorKind::Denied, message }) = &outcome {
+        if let Err(Error {
+            kind: ErrorKind::Denied,
+            message,
+        }) = &outcome
+        {
             detail["reason"] = message.as_str().into();
-            let sandbox = detail.as_object_mut().and_then(|fields| fields.remove("sandbox"));
+            let sandbox = detail
+                .as_object_mut()
+                .and_then(|fields| fields.remove("sandbox"));
             let mut event = Event::new(kind, &caller.actor, detail).with_outcome("denied");
             event.sandbox = sandbox.and_then(|id| id.as_str().map(str::to_owned));
             self.store().record(caller.team, &event).await?;
@@ -98,11 +108,17 @@ impl Scheduler {
         wait: Duration,
     ) -> Result<Vec<Row>, Error> {
         limits::check_range("the page's limit", limit, 1..=MAX_AUDIT_ROWS)?;
-        for text in [&filter.kind, &filter.actor, &filter.outcome].into_iter().flatten() {
+        for text in [&filter.kind, &filter.actor, &filter.outcome]
+            .into_iter()
+            .flatten()
+        {
             limits::check_text("the filter", text, MAX_FILTER_BYTES)?;
         }
         // An ID needs no look-up, and the trail outlasts the record of a sandbox.
-        if let Some(name) = filter.sandbox.take_if(|text| text.parse::<SandboxId>().is_err()) {
+        if let Some(name) = filter
+            .sandbox
+            .take_if(|text| text.parse::<SandboxId>().is_err())
+        {
             filter.sandbox = Some(self.find(caller, &name).await?.id.to_string());
         }
         self.chain(caller.team).await?;

@@ -71,7 +71,10 @@ impl Scheduler {
     /// The link that the oldest row still kept must follow.
     async fn floor(&self, team: TeamId) -> Result<(Link, Vec<Fault>), Error> {
         let (mut statements, faults) = self.0.checkpoints.read_all(team, Claim::Pruned).await?;
-        Ok((statements.pop().map(|last| last.link).unwrap_or_default(), faults))
+        Ok((
+            statements.pop().map(|last| last.link).unwrap_or_default(),
+            faults,
+        ))
     }
 
     /// Checks the rows after `start`, and gives the last one's number.
@@ -86,8 +89,15 @@ impl Scheduler {
         let mut after_seq = Some(start.seq).filter(|seq| *seq > 0);
         let mut walk = Walk::new(self.0.keyring.chain_key(team), start, pins);
         loop {
-            let filter = Filter { after_seq, before_seq, ..Filter::default() };
-            let rows = self.store().audit_rows(team, &filter, MAX_AUDIT_ROWS).await?;
+            let filter = Filter {
+                after_seq,
+                before_seq,
+                ..Filter::default()
+            };
+            let rows = self
+                .store()
+                .audit_rows(team, &filter, MAX_AUDIT_ROWS)
+                .await?;
             let last_page = rows.len() < MAX_AUDIT_ROWS as usize;
             rows.into_iter().for_each(|row| walk.step(row));
             if last_page {
@@ -120,7 +130,9 @@ impl Scheduler {
         let (_, faults) = self.walk(team, previous.link.clone(), pins, beyond).await?;
         match faults.first() {
             Some(fault) => tracing::error!(%team, %fault, "the audit trail has been tampered with"),
-            None if span(previous.time) == span(written.time) => checkpoints.remove(&previous).await?,
+            None if span(previous.time) == span(written.time) => {
+                checkpoints.remove(&previous).await?
+            }
             None => {}
         }
         Ok(())
@@ -128,7 +140,8 @@ impl Scheduler {
 
     pub(crate) async fn prune_audit(self) -> Result<(), Error> {
         let retention = chrono::TimeDelta::from_std(self.0.config.audit_retention).ok();
-        let Some(oldest) = retention.and_then(|retention| now().checked_sub_signed(retention)) else {
+        let Some(oldest) = retention.and_then(|retention| now().checked_sub_signed(retention))
+        else {
             return Ok(());
         };
         for (team, _) in self.store().audit_heads(None).await? {
@@ -148,7 +161,9 @@ impl Scheduler {
         };
         let (mut floors, _) = checkpoints.read_all(team, Claim::Pruned).await?;
         if floors.last().is_none_or(|last| last.link.seq < floor.seq) {
-            checkpoints.write(team, Claim::Pruned, floor.clone()).await?;
+            checkpoints
+                .write(team, Claim::Pruned, floor.clone())
+                .await?;
             let event = Event::new("audit.prune", SYSTEM, json!({ "through": floor.seq }));
             self.store().record(team, &event).await?;
         }

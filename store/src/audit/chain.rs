@@ -17,17 +17,35 @@ impl Store {
         let teams = sqlx::query_scalar!(
             "SELECT id FROM teams WHERE EXISTS (SELECT FROM audit_inbox WHERE team = teams.id)"
         );
-        Ok(teams.fetch_all(&self.db).await?.into_iter().map(TeamId).collect())
+        Ok(teams
+            .fetch_all(&self.db)
+            .await?
+            .into_iter()
+            .map(TeamId)
+            .collect())
     }
 
     /// The end of one team's chain, or of every team's.
-    pub async fn audit_heads(&self, only: Option<TeamId>) -> Result<Vec<(TeamId, Link)>, StoreError> {
+    pub async fn audit_heads(
+        &self,
+        only: Option<TeamId>,
+    ) -> Result<Vec<(TeamId, Link)>, StoreError> {
         let heads = sqlx::query!(
             "SELECT team, seq, hash FROM audit_heads WHERE $1::uuid IS NULL OR team = $1",
             only.map(|team| team.0),
         );
         let heads = heads.fetch_all(&self.db).await?.into_iter();
-        Ok(heads.map(|head| (TeamId(head.team), Link { seq: head.seq, hash: head.hash })).collect())
+        Ok(heads
+            .map(|head| {
+                (
+                    TeamId(head.team),
+                    Link {
+                        seq: head.seq,
+                        hash: head.hash,
+                    },
+                )
+            })
+            .collect())
     }
 
     /// Chains one batch, and says whether more may be waiting.
@@ -79,13 +97,19 @@ fn decode(json: &str) -> Event {
         let texts = [&event.kind, &event.actor, &event.outcome, &event.detail];
         let mut texts = texts.into_iter().chain(&event.sandbox);
         event.time.timestamp() >= 0
-            && event.sandbox.as_ref().is_none_or(|id| id.parse::<berth_model::SandboxId>().is_ok())
+            && event
+                .sandbox
+                .as_ref()
+                .is_none_or(|id| id.parse::<berth_model::SandboxId>().is_ok())
             && texts.all(|text| !text.contains('\0'))
     };
-    serde_json::from_str(json).ok().filter(storable).unwrap_or_else(|| {
-        let detail = json!({ "reason": "malformed", "event": json });
-        Event::new("audit.dropped", SYSTEM, detail).with_outcome("failed")
-    })
+    serde_json::from_str(json)
+        .ok()
+        .filter(storable)
+        .unwrap_or_else(|| {
+            let detail = json!({ "reason": "malformed", "event": json });
+            Event::new("audit.dropped", SYSTEM, detail).with_outcome("failed")
+        })
 }
 
 async fn drop_repeats(
@@ -94,7 +118,11 @@ async fn drop_repeats(
     events: &mut Vec<Event>,
 ) -> Result<(), StoreError> {
     let ids: Vec<_> = events.iter().map(|event| event.id).collect();
-    let known = sqlx::query_scalar!("SELECT id FROM audit WHERE team = $1 AND id = ANY($2)", team.0, &ids);
+    let known = sqlx::query_scalar!(
+        "SELECT id FROM audit WHERE team = $1 AND id = ANY($2)",
+        team.0,
+        &ids
+    );
     let mut seen: HashSet<_> = known.fetch_all(connection).await?.into_iter().collect();
     events.retain(|event| seen.insert(event.id));
     Ok(())

@@ -72,28 +72,51 @@ impl Store {
                 query.push(condition).push_bind(text);
             }
         }
-        for (condition, time) in [(" AND time >= ", filter.since), (" AND time < ", filter.until)] {
+        for (condition, time) in [
+            (" AND time >= ", filter.since),
+            (" AND time < ", filter.until),
+        ] {
             if let Some(time) = time {
                 query.push(condition).push_bind(known(time));
             }
         }
-        let seqs = [(" AND seq > ", filter.after_seq), (" AND seq < ", filter.before_seq)];
+        let seqs = [
+            (" AND seq > ", filter.after_seq),
+            (" AND seq < ", filter.before_seq),
+        ];
         for (condition, seq) in seqs {
             if let Some(seq) = seq {
                 query.push(condition).push_bind(seq);
             }
         }
         if let Some(kind) = &filter.kind {
-            query.push(" AND starts_with(kind || '.', ").push_bind(format!("{kind}.")).push(")");
+            query
+                .push(" AND starts_with(kind || '.', ")
+                .push_bind(format!("{kind}."))
+                .push(")");
         }
-        query.push(if filter.newest_first { " ORDER BY seq DESC" } else { " ORDER BY seq" });
+        query.push(if filter.newest_first {
+            " ORDER BY seq DESC"
+        } else {
+            " ORDER BY seq"
+        });
         query.push(" LIMIT ").push_bind(i64::from(limit));
 
         let rows = query.build_query_as().fetch_all(&self.db).await?;
-        let rows = rows.into_iter().map(|(seq, id, time, kind, actor, sandbox, outcome, detail, hash)| {
-            let event = Event { id, time, kind, actor, sandbox, outcome, detail };
-            Row { seq, event, hash }
-        });
+        let rows = rows.into_iter().map(
+            |(seq, id, time, kind, actor, sandbox, outcome, detail, hash)| {
+                let event = Event {
+                    id,
+                    time,
+                    kind,
+                    actor,
+                    sandbox,
+                    outcome,
+                    detail,
+                };
+                Row { seq, event, hash }
+            },
+        );
         Ok(rows.collect())
     }
 

@@ -1,0 +1,121 @@
+//! `policy`: showing, changing and questioning the team's policy.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use berth_sdk::Client;
+use clap::Subcommand;
+
+use super::input;
+use crate::output::{self, Output};
+
+#[derive(Subcommand)]
+pub enum Policy {
+    /// Print the policy file
+    Show,
+    /// Replace the policy, also for running sandboxes
+    Apply {
+        /// A TOML file, or - for standard input
+        file: PathBuf,
+    },
+    /// Let the team's sandboxes reach these hosts by default
+    Allow {
+        #[arg(value_name = "HOST", required = true)]
+        hosts: Vec<String>,
+    },
+    /// Close these hosts to every sandbox of the team
+    Deny {
+        #[arg(value_name = "HOST", required = true)]
+        hosts: Vec<String>,
+    },
+    /// Explain what would become of a request, without sending it
+    Check {
+        url: String,
+        #[arg(short = 'X', long, default_value = "GET")]
+        method: String,
+        /// Ask for this sandbox [default: one that asked for nothing]
+        #[arg(long)]
+        sandbox: Option<String>,
+    },
+}
+
+impl Policy {
+    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+        match self {
+            Self::Show => show(&client.policy().await?, output),
+            Self::Apply { file } => {
+                let applied = client.apply_policy(&input::read_text(&file)?).await;
+                let kept = || {
+                    format!(
+                        "{} was not applied, and the old policy stays",
+                        input::name(&file)
+                    )
+                };
+                in_force(&applied.with_context(kept)?, output)
+            }
+            Self::Allow { hosts } => {
+                edit(&hosts, async |host| client.allow_host(host).await, output).await
+            }
+            Self::Deny { hosts } => {
+                edit(&hosts, async |host| client.deny_host(host).await, output).await
+            }
+            Self::Check {
+                url,
+                method,
+                sandbox,
+            } => {
+                let decision = client
+                    .check_policy(&method, &url, sandbox.as_deref())
+                    .await?;
+                output.item(
+                    &decision,
+                    format!("{}: {}", decision.action, decision.reason),
+                )
+            }
+        }
+    }
+}
+
+async fn edit(
+    hosts: &[String],
+    change: impl AsyncFn(&str) -> berth_sdk::Result<berth_sdk::Policy>,
+    output: Output,
+) -> Result<()> {
+    let mut last = None;
+    for host in hosts {
+        last = Some(
+            change(host)
+                .await
+                .with_context(|| format!("stopped at {host}"))?,
+        );
+    }
+    last.map_or(Ok(()), |policy| in_force(&policy, output))
+}
+
+fn in_force(policy: &berth_sdk::Policy, output: Output) -> Result<()> {
+    output.item(
+        policy,
+        format!("Policy version {} is in force.", policy.version),
+    )
+}
+
+/// What it prints can be applied again.
+fn show(policy: &berth_sdk::Policy, output: Output) -> Result<()> {
+    if output.is_json() {
+        return output.item(policy, "");
+    }
+    let printable = |line: &str| {
+        line.split('\t')
+            .map(output::printable)
+            .collect::<Vec<_>>()
+            .join("\t")
+            + "\n"
+    };
+    let text: String = policy
+        .text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .map(printable)
+        .collect();
+    output::write_bytes(text.as_bytes())
+}

@@ -1,0 +1,100 @@
+//! The commands that run an installation on this machine.
+
+mod config;
+mod database;
+mod down;
+mod env;
+mod installation;
+mod lock;
+mod master_key;
+mod up;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+use self::installation::DataDir;
+use crate::output::Output;
+
+const DEFAULT_DATA_DIR: &str = "/var/lib/berth";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run Berth on this machine, in the foreground (as root)
+    Up(up::Options),
+    /// End an installation's sandboxes and processes, and keep its data (as root)
+    Down(Location),
+    /// Print the variables that point SDKs and this command at an installation
+    Env(DataDirOption),
+    /// Make a new master key, which the next start of `berth up` encrypts everything under (as root)
+    RotateKey(DataDirOption),
+}
+
+#[derive(Args)]
+pub struct DataDirOption {
+    /// Where the installation keeps its data
+    #[arg(long, env = "BERTH_DATA_DIR", default_value = DEFAULT_DATA_DIR, value_name = "DIR")]
+    data_dir: PathBuf,
+}
+
+impl DataDirOption {
+    fn resolve(&self) -> Result<DataDir> {
+        DataDir::new(&self.data_dir)
+    }
+}
+
+#[derive(Args)]
+pub struct Location {
+    #[command(flatten)]
+    data_dir: DataDirOption,
+    /// The configuration file [default: config.toml in the data folder, if it is there]
+    #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl Location {
+    fn load(&self) -> Result<(DataDir, config::Config)> {
+        let dir = self.data_dir.resolve()?;
+        let beside_data = Some(dir.join("config.toml")).filter(|path| path.exists());
+        let file = self.config.clone().or(beside_data);
+        Ok((dir, config::Config::load(file.as_deref())?))
+    }
+}
+
+pub fn run(command: Command, output: Output) -> Result<ExitCode> {
+    match command {
+        Command::Up(options) => as_root("up", up::run(options)),
+        Command::Down(location) => as_root("down", down::run(location)),
+        Command::Env(data_dir) => env::print(&data_dir.resolve()?, output),
+        Command::RotateKey(data_dir) => master_key::rotate(&data_dir.resolve()?),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn as_root(command: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "sandboxes need namespaces and cgroups that only root can manage; run `sudo berth {command}`"
+    );
+    let filter = EnvFilter::try_from_env("BERTH_LOG");
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.unwrap_or_else(|_| EnvFilter::new("warn,berth=info")))
+        .with_ansi(io::stderr().is_terminal())
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let outcome = runtime.block_on(work);
+    // An interrupted image build may still hold a thread, and is repeated at the next start.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Tells the operator. A server does not stop because nobody reads its output any more.
+fn say(text: impl AsRef<str>) {
+    writeln!(io::stdout(), "{}", text.as_ref()).ok();
+}

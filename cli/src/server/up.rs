@@ -1,0 +1,269 @@
+//! `berth up`: every role in one process, started and stopped in the order in which they need each
+//! other. Sandboxes outlive it.
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use berth_api::ApiConfig;
+use berth_host_agent::{HostAgent, HostConfig, IsolationChoice};
+use berth_proto::transport;
+use berth_scheduler::{Scheduler, SchedulerConfig};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::config::Config;
+use super::database::PrivateServers;
+use super::installation::Installation;
+use super::{Location, env, master_key, say};
+
+/// Streams never end by themselves, so clients get only this long to finish.
+const API_STOP_WAIT: Duration = Duration::from_secs(2);
+const HOST_STOP_WAIT: Duration = Duration::from_secs(30);
+const AUDIT_STOP_WAIT: Duration = Duration::from_secs(10);
+/// From the host agent's start to its first report.
+const REGISTRATION_WAIT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const LISTEN_BACKLOG: u32 = 4096;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    location: Location,
+    /// The address to serve on; port 0 picks a free one [default: 127.0.0.1:7070]
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+    /// What isolates sandboxes [default: auto]
+    #[arg(long, value_parser = isolation_parser())]
+    isolation: Option<IsolationChoice>,
+}
+
+fn isolation_parser() -> impl TypedValueParser<Value = IsolationChoice> {
+    PossibleValuesParser::new(["auto", "firecracker", "gvisor"])
+        .try_map(|word| serde_json::from_value(word.into()))
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let (dir, mut config) = options.location.load()?;
+    config.api.listen = options.listen.unwrap_or(config.api.listen);
+    config.host.isolation = options.isolation.unwrap_or(config.host.isolation);
+    let mut stop_requests = StopRequests::listen()?;
+    raise_descriptor_limit()?;
+    let installation = Installation::open(dir)?;
+    // Whoever waits for this file must not take the last start's for ours.
+    installation.dir.remove(env::FILE)?;
+    let listener = listen(config.api.listen)?;
+
+    let mut roles = Roles::default();
+    let outcome = tokio::select! {
+        error = roles.run(&installation, &config, listener) => error,
+        () = stop_requests.next() => Ok(()),
+    };
+    if outcome.is_ok() {
+        let flag = installation.dir.flag();
+        say(format!(
+            "Stopping. Sandboxes keep running; `berth down{flag}` ends them."
+        ));
+    }
+    tokio::select! {
+        () = roles.stop() => outcome,
+        () = stop_requests.next() => outcome.and(Err(anyhow!("stopped without cleaning up"))),
+    }
+}
+
+/// What has been started so far.
+#[derive(Default)]
+struct Roles {
+    databases: PrivateServers,
+    scheduler: Option<Scheduler>,
+    stop_scheduler: CancellationToken,
+    api: JoinSet<std::io::Result<()>>,
+    stop_api: CancellationToken,
+    host: Option<HostAgent>,
+    stop_host: CancellationToken,
+}
+
+impl Roles {
+    /// Returns only if something fails.
+    async fn run(
+        &mut self,
+        installation: &Installation,
+        config: &Config,
+        listener: TcpListener,
+    ) -> Result<()> {
+        let address = dialable(listener.local_addr()?);
+        let url = format!("http://{address}");
+        let host_config = installation.host_config(config)?;
+        let scheduler = self
+            .start_scheduler(installation, config, &host_config, &url)
+            .await?;
+        let credentials = scheduler.bootstrap(installation.credentials()?).await?;
+        installation.save_credentials(&credentials)?;
+
+        let sandbox_domain = config.api.sandbox_domain.clone().map(|domain| domain.0);
+        let domain = sandbox_domain.clone();
+        let domain = domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
+        let api_config = ApiConfig { sandbox_domain };
+        let stop_api = self.stop_api.clone();
+        self.api.spawn(berth_api::serve(
+            listener,
+            scheduler.clone(),
+            api_config,
+            stop_api,
+        ));
+
+        let host = self
+            .host
+            .insert(HostAgent::start(host_config, self.stop_host.clone()).await?);
+        say(format!(
+            "Isolation: {} ({})",
+            host.isolation(),
+            host.isolation_reason()
+        ));
+        let registered = timeout(REGISTRATION_WAIT, async {
+            while !scheduler.ready() {
+                sleep(POLL_INTERVAL).await;
+            }
+        });
+        registered
+            .await
+            .ok()
+            .context("the host agent did not register; see the log above")?;
+
+        env::write(&installation.dir, &url, &domain, &credentials)?;
+        say(welcome(installation, &url));
+
+        tokio::select! {
+            error = self.databases.died() => Err(error.into()),
+            Some(ended) = self.api.join_next() => {
+                ended?.context("the API stopped")?;
+                bail!("the API stopped")
+            }
+        }
+    }
+
+    async fn start_scheduler(
+        &mut self,
+        installation: &Installation,
+        config: &Config,
+        host: &HostConfig,
+        url: &str,
+    ) -> Result<Scheduler> {
+        let keys = master_key::read(&installation.dir)?;
+        let public_url = config.api.public_url.as_deref().unwrap_or(url);
+        let mut settings = SchedulerConfig::new(keys.current);
+        settings.retired_master_keys.clone_from(&keys.retired);
+        settings.pool_target = config.scheduler.pool_target;
+        settings.objects = host.objects.clone();
+        settings.audit_retention = config.audit.retention();
+        settings.public_url = public_url.trim_end_matches('/').to_owned();
+        settings.webhook = config.approvals.webhook()?;
+
+        let store = self
+            .databases
+            .open_store(installation, &config.database)
+            .await?;
+        let scheduler = Scheduler::start(store, settings, self.stop_scheduler.clone()).await?;
+        self.scheduler = Some(scheduler.clone());
+        master_key::forget(&installation.dir, &keys.retired)?;
+        let socket = installation.control_socket();
+        let listener = transport::listen(&socket)
+            .with_context(|| format!("cannot listen on {}", socket.display()))?;
+        let control = scheduler.clone();
+        tokio::spawn(async move { control.serve_control(listener).await });
+        Ok(scheduler)
+    }
+
+    /// The host goes before the scheduler, which takes its last audit events.
+    async fn stop(mut self) {
+        self.stop_api.cancel();
+        timeout(API_STOP_WAIT, self.api.join_next()).await.ok();
+        self.stop_host.cancel();
+        if let Some(host) = self.host
+            && timeout(HOST_STOP_WAIT, host.stopped()).await.is_err()
+        {
+            tracing::warn!("the host agent did not stop in time; the next start cleans up");
+        }
+        if let Some(scheduler) = self.scheduler {
+            // Whatever this leaves undone, the next start does.
+            timeout(AUDIT_STOP_WAIT, scheduler.seal_audit()).await.ok();
+        }
+        self.stop_scheduler.cancel();
+        self.databases.stop().await;
+    }
+}
+
+struct StopRequests {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl StopRequests {
+    fn listen() -> Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let bind = || {
+        let socket = match address {
+            SocketAddr::V4(_) => TcpSocket::new_v4(),
+            SocketAddr::V6(_) => TcpSocket::new_v6(),
+        }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(LISTEN_BACKLOG)
+    };
+    bind().map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is in use; stop what listens there, or choose another with --listen")
+        }
+        _ => anyhow!("cannot listen on {address}: {error}; choose another address with --listen"),
+    })
+}
+
+/// The address at which programs on this machine reach a listener.
+fn dialable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    address
+}
+
+/// Each sandbox and each client takes several descriptors, and the usual soft limit is 1024.
+fn raise_descriptor_limit() -> Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("cannot raise the descriptor limit")
+}
+
+fn welcome(installation: &Installation, url: &str) -> String {
+    let berth = std::env::args()
+        .next()
+        .unwrap_or_else(|| "berth".to_owned());
+    // Whoever needed sudo to start us needs it to read the keys.
+    let sudo = std::env::var_os("SUDO_USER").map_or("", |_| "sudo ");
+    let flag = installation.dir.flag();
+    format!(
+        "Berth is ready at {url}. In another terminal:\n\n  \
+         eval \"$({sudo}{berth} env{flag})\"\n  \
+         {berth} create --name first\n  \
+         {berth} exec first -- python3 -c 'print(6 * 7)'\n\n\
+         After the first line, programs that use E2B's SDK run here too."
+    )
+}

@@ -1,0 +1,6 @@
+//! End-to-end tests: the real `berth` binary, with real Postgres, Redis and sandboxes. They need root.
+
+#![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
+
+mod harness;
+mod server;
