@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_gateway::{Authority, AuthorityError, Gateway, GatewayConfig, GatewayError};
 use berth_model::Isolation;
 use berth_proto::host::host_server::HostServer;
 use berth_proto::host::{AuditEvent, HostReport, ShipAuditRequest};
@@ -21,6 +22,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::control::Control;
 use crate::driver::{self, DriverContext, DriverError};
+use crate::egress::{Egress, GatewayEvents};
 use crate::host::Host;
 use crate::image::{ImageError, Progress};
 use crate::journal::Journal;
@@ -42,6 +44,10 @@ pub enum HostError {
     Driver(#[from] DriverError),
     #[error(transparent)]
     Image(#[from] ImageError),
+    #[error(transparent)]
+    Authority(#[from] AuthorityError),
+    #[error(transparent)]
+    Gateway(#[from] GatewayError),
     #[error("a test sandbox could not be started: {0}; `berth doctor` may show why")]
     Seed(MachineError),
     #[error(
@@ -85,13 +91,15 @@ impl HostAgent {
             isolation: isolation.to_string(),
             runtime_version: driver.runtime_version().into(),
             templates: vec![BASE_TEMPLATE.into()],
-            registries: base.registries,
+            registries: [base.registries, config.egress.registries.clone()].concat(),
             ..HostReport::default()
         };
 
+        let authority = Authority::load_or_create(&config.state_dir.join("authority"))?;
         let machines = Arc::new(Machines {
             driver,
             records,
+            trust_root_pem: authority.root_pem().into(),
             patience: Duration::from_secs(config.settings.ready_timeout_seconds),
             tasks: TaskTracker::new(),
         });
@@ -113,9 +121,16 @@ impl HostAgent {
         let registry = Registry::new(config.settings.max_sandboxes, memory_mib, changed.clone());
         let registry = Arc::new(registry);
         let control = Control::new(&config.control_address)?;
+        let events = GatewayEvents {
+            host: config.id,
+            control: control.clone(),
+            registry: registry.clone(),
+        };
+        let gateway = Gateway::start(gateway_config(&config, authority), Arc::new(events)).await?;
         let host = Arc::new(Host {
             id: config.id,
             control,
+            egress: Egress(gateway),
             journal: Arc::new(Journal::open(&config.state_dir.join("journal"))?),
             machines,
             pools,
@@ -238,6 +253,17 @@ fn driver_context(config: &HostConfig) -> io::Result<DriverContext> {
         cache_dir: config.settings.cache_dir.clone(),
         guest_agent: install_guest_agent(&config.settings.cache_dir)?,
     })
+}
+
+fn gateway_config(config: &HostConfig, authority: Authority) -> GatewayConfig {
+    GatewayConfig {
+        egress: config.egress.clone(),
+        authority,
+        state_dir: config.state_dir.join("gateway"),
+        // Still this program after an upgrade has replaced its file.
+        program: "/proc/self/exe".into(),
+        arguments: vec!["gateway-child".into()],
+    }
 }
 
 /// Named by its content, so that running sandboxes keep theirs through an upgrade.

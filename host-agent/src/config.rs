@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use berth_gateway::EgressConfig;
 use berth_model::HostId;
 use object_store::ObjectStore;
 use serde::Deserialize;
@@ -22,6 +23,7 @@ pub struct HostConfig {
     /// Where the control plane serves `Control`, as `unix:PATH`.
     pub control_address: String,
     pub objects: Arc<dyn ObjectStore>,
+    pub egress: EgressConfig,
     pub settings: HostSettings,
 }
 

@@ -4,7 +4,10 @@ use std::io;
 use std::time::Duration;
 
 use berth_proto::host::control_client::ControlClient;
-use berth_proto::host::{GetRulesRequest, HostOrders, HostReport, Rules, ShipAuditRequest};
+use berth_proto::host::{
+    AskRequest, AskResponse, GetRulesRequest, HostOrders, HostReport, IdentityTokenRequest,
+    IdentityTokenResponse, Rules, ShipAuditRequest,
+};
 use berth_proto::transport;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -31,6 +34,18 @@ impl Control {
 
     pub async fn get_rules(&self, request: GetRulesRequest) -> Result<Rules, Status> {
         bounded(self.0.clone().get_rules(request)).await
+    }
+
+    pub async fn identity_token(
+        &self,
+        request: IdentityTokenRequest,
+    ) -> Result<IdentityTokenResponse, Status> {
+        bounded(self.0.clone().identity_token(request)).await
+    }
+
+    /// Waits for a person. The gateway gives up at the policy's time-out for approvals.
+    pub async fn ask(&self, request: AskRequest) -> Result<AskResponse, Status> {
+        self.0.clone().ask(request).await.map(Response::into_inner)
     }
 }
 

@@ -6,6 +6,7 @@ use berth_model::HostId;
 use tokio_util::sync::CancellationToken;
 
 use crate::control::Control;
+use crate::egress::Egress;
 use crate::journal::Journal;
 use crate::machines::Machines;
 use crate::pool::Pools;
@@ -15,6 +16,7 @@ use crate::storage::Storage;
 pub struct Host {
     pub id: HostId,
     pub control: Control,
+    pub egress: Egress,
     pub journal: Arc<Journal>,
     pub machines: Arc<Machines>,
     pub pools: Pools,

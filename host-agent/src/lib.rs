@@ -8,6 +8,7 @@ mod config;
 mod control;
 pub mod doctor;
 pub mod driver;
+mod egress;
 pub mod guest;
 mod host;
 pub mod image;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::{Resources, SnapshotId};
-use berth_proto::guest::Claim;
+use berth_proto::guest::{Claim, Trust, request::Call};
 use berth_snapshotter::SnapshotError;
 use tokio_util::task::TaskTracker;
 use tonic::{Code, Status};
@@ -100,6 +100,8 @@ impl Instance {
 pub struct Machines {
     pub driver: Arc<dyn Driver>,
     pub records: Records,
+    /// The root certificate of the installation's gateways, which every guest trusts.
+    pub trust_root_pem: String,
     pub patience: Duration,
     /// Work that must not be cut short by a shutdown, such as removals.
     pub tasks: TaskTracker,
@@ -130,6 +132,11 @@ impl Machines {
             if let Some(archive) = changes {
                 storage::import(&instance, archive).await?;
             }
+            let certificate_pem = self.trust_root_pem.clone();
+            let trust = Call::Trust(Trust { certificate_pem });
+            instance
+                .unless_it_dies(instance.guest().call(trust))
+                .await?;
             Ok(instance)
         };
         self.or_remove(&spec.id, boot).await

@@ -133,6 +133,10 @@ impl Registry {
         self.changed.notify_one();
     }
 
+    pub fn get(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
+        lock(&self.state).live.get(id).cloned()
+    }
+
     pub fn find(&self, wanted: Option<&SandboxRef>) -> Result<Arc<Sandbox>, Status> {
         let wanted = wanted.ok_or_else(|| Status::invalid_argument("no sandbox is named"))?;
         let state = lock(&self.state);

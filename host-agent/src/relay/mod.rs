@@ -18,6 +18,7 @@ use tonic::{Status, Streaming};
 use self::inspect::{Flow, inspect};
 use crate::guest::{Connection, GuestError};
 use crate::journal::JournalError;
+use crate::machines::Instance;
 use crate::registry::Registry;
 use crate::sandbox::{MAX_OPEN_CALLS, Sandbox};
 
@@ -93,6 +94,21 @@ impl Relay {
     async fn run(&self, request: Request, input: Streaming<GuestInput>) -> Result<(), Status> {
         let (instance, _) = self.sandbox.running().await?;
         self.sandbox.unheld().await;
+        tokio::select! {
+            outcome = self.converse(&instance, request, input) => return outcome,
+            () = self.sandbox.cut.notified() => {}
+        }
+        self.sandbox.unheld().await;
+        let message = "a snapshot of the sandbox cut this connection; its processes run on";
+        Err(Status::unavailable(message))
+    }
+
+    async fn converse(
+        &self,
+        instance: &Instance,
+        request: Request,
+        input: Streaming<GuestInput>,
+    ) -> Result<(), Status> {
         let Connection { reader, mut writer } = match instance.guest().open(request).await {
             Ok(connection) => connection,
             Err(error) => return Err(self.explain(error).await),

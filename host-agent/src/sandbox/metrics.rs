@@ -8,6 +8,7 @@ use berth_proto::guest::{self, GetUsage, frame::Body, request::Call};
 use berth_proto::host::Sample;
 use tokio::time::{Instant, sleep};
 
+use super::Sandbox;
 use crate::guest::Guest;
 use crate::machines::Instance;
 use crate::{clock, lock};
@@ -37,12 +38,13 @@ impl Samples {
     }
 
     /// Never returns.
-    pub(super) async fn keep_taking(&self, instance: &Instance) {
+    pub(super) async fn keep_taking(&self, sandbox: &Sandbox, instance: &Instance) {
         if let Ok(usage) = instance.machine.usage() {
             lock(&self.0).cpu = Some((Instant::now(), usage.cpu_nanos));
         }
         loop {
             sleep(INTERVAL).await;
+            sandbox.unheld().await;
             self.take(instance).await;
         }
     }

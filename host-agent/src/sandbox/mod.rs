@@ -15,7 +15,7 @@ use std::time::Duration;
 use berth_model::{Resources, SandboxId};
 use berth_proto::host::{AuditEvent, EndCause, RunningSandbox, SandboxRef, StartPath};
 use serde_json::Value;
-use tokio::sync::{Mutex, Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Mutex, Notify, Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -61,7 +61,7 @@ enum Phase {
     Ended(Ending),
 }
 
-/// How far a pause has got.
+/// How far a snapshot has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Hold {
     None,
@@ -88,6 +88,8 @@ pub struct Sandbox {
     pub logs: Logs,
     pub samples: Samples,
     pub open_calls: Arc<Semaphore>,
+    /// Tells open calls to hang up, for a checkpoint.
+    pub cut: Notify,
     deadline_unix_ms: watch::Sender<i64>,
     /// An adopted sandbox has none until the control plane has sent them again.
     rules: watch::Sender<Option<Arc<Rules>>>,
@@ -121,6 +123,7 @@ impl Sandbox {
             phase: watch::Sender::new(Phase::Starting),
             hold: watch::Sender::new(Hold::None),
             snapshot_turn: Arc::default(),
+            cut: Notify::new(),
             inbox,
             killed: CancellationToken::new(),
             journal,

@@ -83,12 +83,14 @@ impl Owner {
     }
 
     async fn claim(&mut self, instance: &mut Instance) -> Result<(), Status> {
+        let rules = self.sandbox.known_rules().await?;
         let claim = async {
             instance.claim(self.identity()).await?;
             self.record.guest_key = instance.key.0.to_vec();
             Ok(self.save(instance)?)
         };
-        claim.await.map_err(|error| self.start_error(error))
+        claim.await.map_err(|error| self.start_error(error))?;
+        self.host.egress.attach(&self.sandbox.id, instance, &rules)
     }
 
     fn identity(&self) -> Claim {
@@ -118,7 +120,7 @@ impl Owner {
             () = expiry(&sandbox) => Ending::new(EndCause::Expired, "its time ran out"),
             () = host.shutdown.cancelled() => return,
             () = self.serve_requests(&instance) => return,
-            () = sandbox.samples.keep_taking(&instance) => return,
+            () = sandbox.samples.keep_taking(&sandbox, &instance) => return,
         };
         self.end(&instance, ending).await;
     }
@@ -142,9 +144,11 @@ impl Owner {
     }
 
     async fn set_rules(&mut self, instance: &Instance, rules: Arc<Rules>) -> Result<(), Status> {
+        let (egress, id) = (&self.host.egress, &self.sandbox.id);
         match self.sandbox.rules() {
             Some(old) if rules.version < old.version => return Ok(()),
-            _ => {}
+            Some(_) => egress.update(id, &rules).await?,
+            None => egress.attach(id, instance, &rules)?,
         }
         self.sandbox.rules.send_replace(Some(rules.clone()));
         if rules.policy.root_denied() != self.record.root_denied {
@@ -170,6 +174,7 @@ impl Owner {
         if let Err(error) = instance.machine.kill().await {
             tracing::error!(sandbox = %self.sandbox.id, %error, "could not kill a machine");
         }
+        self.host.egress.detach(&self.sandbox.id).await;
         self.announce(ending);
         self.host.machines.remove(&instance.spec.id).await;
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::{SnapshotId, TeamId};
+use berth_model::{Isolation, SnapshotId, TeamId};
 use berth_proto::host::SnapshotResponse;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -16,6 +16,7 @@ use crate::machines::{Instance, MachineError};
 const TURN_WAIT: Duration = Duration::from_secs(60);
 /// A control plane that says neither Kill nor Thaw for this long has lost track of the pause.
 const VERDICT_WAIT: Duration = Duration::from_secs(60);
+const DISCONNECT_PAUSE: Duration = Duration::from_millis(15);
 
 pub struct SnapshotOrder {
     pub id: SnapshotId,
@@ -55,9 +56,7 @@ impl Sandbox {
             if reply.send(outcome).is_ok() && stays_frozen {
                 self.await_verdict(&host).await;
             }
-            if order.freeze {
-                self.release(&instance).await;
-            }
+            self.release(&instance).await;
             drop(turn);
         });
         let lost = |_| Status::internal("the snapshot's task failed");
@@ -75,8 +74,8 @@ impl Sandbox {
         });
     }
 
-    /// Waits out a pause that is under way. What a guest says meanwhile may not be in the
-    /// snapshot, so no caller may hear it unless the pause fails.
+    /// Waits out a capture, or a pause. What a guest says meanwhile may not be in the snapshot,
+    /// so no caller may hear it unless the sandbox runs on.
     pub async fn unheld(&self) {
         // It cannot fail: `self` holds the sender.
         let _ = self
@@ -94,12 +93,14 @@ impl Sandbox {
     ) -> Result<SnapshotResponse, MachineError> {
         let storage = &host.storage;
         storage.secure_root(&instance.root).await?;
-        if order.freeze {
-            self.hold.send_replace(Hold::Saving);
-        }
-        let capture = storage.capture(instance, order.memory).await?;
+        self.hold.send_replace(Hold::Saving);
+        let capture = storage
+            .capture(instance, order.memory, self.disconnect(host))
+            .await?;
         if order.freeze {
             instance.machine.freeze().await?;
+        } else {
+            self.hold.send_replace(Hold::None);
         }
         Ok(SnapshotResponse {
             root: instance.root.id.to_string(),
@@ -107,6 +108,16 @@ impl Sandbox {
                 .store(instance, capture, order.id, order.team)
                 .await?,
         })
+    }
+
+    /// gVisor resets open connections while it saves, which can leave a program that waits on one
+    /// deaf for good. Closed beforehand, they are only errors that the program has already seen.
+    async fn disconnect(&self, host: &Host) {
+        if host.machines.driver.isolation() == Isolation::Gvisor {
+            self.cut.notify_waiters();
+            host.egress.reset_connections(&self.id).await;
+            sleep(DISCONNECT_PAUSE).await;
+        }
     }
 
     async fn await_verdict(&self, host: &Host) {

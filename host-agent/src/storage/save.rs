@@ -33,16 +33,18 @@ impl Storage {
         self.ledger.commit_image(root.id).await
     }
 
-    /// The machine runs on afterwards.
+    /// The machine runs on afterwards. `before_checkpoint` is awaited only if memory is wanted.
     pub async fn capture(
         &self,
         instance: &Instance,
         memory: bool,
+        before_checkpoint: impl Future<Output = ()>,
     ) -> Result<Capture, MachineError> {
         let changes = self.cache.scratch()?;
         changes::export(instance, &changes.path().join(CHANGES_FILE)).await?;
         let checkpoint = memory.then(|| self.cache.scratch()).transpose()?;
         if let Some(checkpoint) = &checkpoint {
+            before_checkpoint.await;
             instance.machine.checkpoint(checkpoint.path()).await?;
         }
         Ok(Capture {
