@@ -20,7 +20,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{any_service, get};
 use berth_scheduler::Scheduler;
 use http::StatusCode;
 use tokio::net::TcpListener;
@@ -48,7 +48,7 @@ pub async fn serve(
     let envd = e2b::envd::router(scheduler.clone(), &config, shutdown.clone());
     let control = control_plane(&scheduler, &config, &shutdown)?;
     let front = Arc::new(Front {
-        control: control.route_service(e2b::FILES_PATH, envd.clone()),
+        control: control.route(e2b::FILES_PATH, any_service(envd.clone())),
         envd,
         proxy: Proxy::new(scheduler, shutdown.clone()).map_err(io::Error::other)?,
         config,
