@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use berth_gateway::EgressConfig;
 use berth_host_agent::HostSettings;
 use berth_scheduler::{SchedulerConfig, Webhook};
 use berth_snapshotter::ObjectsConfig;
@@ -13,11 +14,12 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 /// The fields of [`Config`].
-const TABLES: [&str; 7] = [
+const TABLES: [&str; 8] = [
     "api",
     "approvals",
     "audit",
     "database",
+    "egress",
     "host",
     "objects",
     "scheduler",
@@ -30,6 +32,7 @@ pub struct Config {
     pub approvals: ApprovalSettings,
     pub audit: AuditSettings,
     pub database: DatabaseSettings,
+    pub egress: EgressConfig,
     pub host: HostSettings,
     pub objects: ObjectsConfig,
     pub scheduler: SchedulerSettings,

@@ -184,6 +184,7 @@ impl Installation {
             run_dir,
             control_address: transport::unix_address(&self.control_socket()),
             objects: config.objects.open(&self.dir.join("objects"))?,
+            egress: config.egress.clone(),
             settings: config.host.clone(),
         })
     }

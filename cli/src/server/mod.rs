@@ -32,6 +32,9 @@ pub enum Command {
     Env(DataDirOption),
     /// Make a new master key, which the next start of `berth up` encrypts everything under (as root)
     RotateKey(DataDirOption),
+    /// The confined half of the gateway, which the host agent starts
+    #[command(hide = true)]
+    GatewayChild,
 }
 
 #[derive(Args)]
@@ -71,6 +74,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Down(location) => as_root("down", down::run(location)),
         Command::Env(data_dir) => env::print(&data_dir.resolve()?, output),
         Command::RotateKey(data_dir) => master_key::rotate(&data_dir.resolve()?),
+        Command::GatewayChild => return Ok(berth_gateway::run_child()),
     }?;
     Ok(ExitCode::SUCCESS)
 }
