@@ -7,6 +7,12 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+/// Static, and waiting with `poll`, for the reason given in the agent's `main.rs`.
+const GUEST_FLAGS: [&str; 2] = [
+    "-Ctarget-feature=+crt-static",
+    "--cfg=mio_unsupported_force_poll_poll",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-env-changed=BERTH_GUEST_AGENT");
     let agent = match env::var_os("BERTH_GUEST_AGENT") {
@@ -28,7 +34,7 @@ fn build() -> Result<PathBuf, Box<dyn Error>> {
         .args(["--profile", "guest", "--target", &target, "--target-dir"])
         .arg(&target_dir)
         // The outer build's flags and linter must not shape what runs in guests.
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env("CARGO_ENCODED_RUSTFLAGS", GUEST_FLAGS.join("\x1f"))
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .status()?;
     if !status.success() {

@@ -1,4 +1,13 @@
 //! The agent inside a sandbox: its PID 1, and under the name `sudo` a client of that PID 1.
+//!
+//! Its runtime must wait with `poll`, which leaves no state in the kernel. A gVisor checkpoint
+//! damages an `epoll` instance: the copy may never report a descriptor again, or report one that was
+//! closed, whose token tokio would follow into freed memory. So nothing here uses `AsyncFd`, which
+//! works only with `epoll`; tokio's pipes serve for any descriptor.
+#![expect(unexpected_cfgs, reason = "mio's flag is not declared to cargo")]
+
+#[cfg(all(target_feature = "crt-static", not(mio_unsupported_force_poll_poll)))]
+compile_error!("build the guest agent with --cfg=mio_unsupported_force_poll_poll in RUSTFLAGS");
 
 mod accounts;
 mod agent;
@@ -11,6 +20,7 @@ mod init;
 mod ports;
 mod process;
 mod server;
+mod signals;
 mod sudo;
 mod sys;
 mod trust;

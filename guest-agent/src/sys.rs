@@ -1,7 +1,7 @@
 //! System calls that have no safe wrapper in `std` or `nix`.
 #![expect(unsafe_code, reason = "this module makes the missing wrappers")]
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::{io, ptr};
@@ -10,8 +10,6 @@ use nix::errno::Errno;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg};
 use nix::unistd::Pid;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use crate::accounts::Account;
 
@@ -138,10 +136,4 @@ pub fn is_ignored(signal: Signal) -> bool {
         libc::sigaction(signal as libc::c_int, ptr::null(), &mut action);
         action.sa_sigaction == libc::SIG_IGN
     }
-}
-
-/// Lets the runtime wait for a descriptor that is set not to block.
-pub fn register<T: AsFd + AsRawFd>(file: T, interest: Interest) -> io::Result<AsyncFd<T>> {
-    // SAFETY: a type with `AsFd` owns or borrows its descriptor, and those passed here never swap it.
-    Ok(unsafe { AsyncFd::register_with_interest(file, interest) }?)
 }

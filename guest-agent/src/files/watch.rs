@@ -1,6 +1,7 @@
 //! Reports changes in a directory or a whole tree.
 
 use std::collections::HashMap;
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
@@ -10,14 +11,13 @@ use nix::sys::inotify::{
     AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent, WatchDescriptor,
 };
 use nix::sys::statfs::{self, statfs};
-use tokio::io::Interest;
+use tokio::net::unix::pipe::Receiver;
 
 use super::entry::{describe, text};
 use super::{Quoted, require_dir, sorted_children};
 use crate::agent::Actor;
 use crate::call::BlockingCall;
 use crate::failure::{Context, Failure, Result};
-use crate::sys;
 
 const MAX_WATCHED_DIRECTORIES: usize = 65_536;
 const CHANGES: [(Flags, FileChange); 6] = [
@@ -40,19 +40,19 @@ pub fn watch(actor: &Actor, request: Watch, call: &mut BlockingCall) -> Result<(
     let inotify = inotify.context("start a watch")?;
     let mut tree = Tree::new(&inotify, &top, request.recursive)?;
     call.block_on(async |call| {
-        let waiting = sys::register(inotify.as_fd(), Interest::READABLE);
+        let waiting = inotify
+            .as_fd()
+            .try_clone_to_owned()
+            .and_then(Receiver::from_owned_fd_unchecked);
         let waiting = waiting.context("start a watch")?;
         call.outgoing.send(Body::Ready(Ready {})).await?;
         loop {
-            let mut ready = tokio::select! {
+            tokio::select! {
                 ready = waiting.readable() => ready.context("wait for changes")?,
                 failure = call.incoming.closed() => return Err(failure),
             };
-            let events = match inotify.read_events() {
-                Err(Errno::EAGAIN) => {
-                    ready.clear_ready();
-                    continue;
-                }
+            let events = match waiting.try_io(|| Ok(inotify.read_events()?)) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
                 events => events.context("read changes")?,
             };
             for event in events {

@@ -5,14 +5,13 @@ use std::convert::Infallible;
 use std::process::ExitStatus;
 use std::sync::Mutex;
 
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use tokio::io::Interest;
 use tokio::sync::oneshot;
 
 use crate::agent::lock;
 use crate::failure::{Context, Result};
+use crate::signals::Signals;
 use crate::sys;
 
 #[derive(Default)]
@@ -29,14 +28,9 @@ impl Reaper {
     }
 
     pub async fn run(&self) -> Result<Infallible> {
-        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let signals = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags);
-        let signals = sys::register(signals.context("watch children")?, Interest::READABLE)
-            .context("watch children")?;
+        let mut signals = Signals::catch(&Signal::SIGCHLD.into()).context("watch children")?;
         loop {
-            let mut ready = signals.readable().await.context("watch children")?;
-            ready.clear_ready();
-            while let Ok(Some(_)) = signals.get_ref().read_signal() {}
+            signals.next().await.context("watch children")?;
             while let Some((child, status)) = sys::reap_one() {
                 if let Some(sender) = lock(&self.waiting).remove(&child) {
                     let _ = sender.send(status);

@@ -1,20 +1,18 @@
 //! The pipes or the terminal between the agent and a process.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind::WouldBlock};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
-use std::sync::Arc;
 
 use berth_proto::guest::{OutputStream, TerminalSize};
 use bytes::Bytes;
-use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::pty::{posix_openpt, ptsname_r, unlockpt};
 use nix::sys::termios::{InputFlags, SetArg, tcgetattr, tcsetattr};
-use nix::unistd::{pipe2, read, write};
+use nix::unistd::{pipe2, read};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::unix::pipe::{Receiver, Sender};
 
 use crate::accounts::Account;
 use crate::failure::{Context, Failure, Result};
@@ -23,47 +21,46 @@ use crate::sys;
 const READ_BYTES: usize = 64 << 10;
 const DEFAULT_SIZE: (u16, u16) = (80, 24);
 
-/// The agent's end of a pipe or terminal.
-pub struct Endpoint(AsyncFd<OwnedFd>);
+/// The agent's end of a process's output.
+pub struct Outlet(Receiver);
 
-impl Endpoint {
-    fn new(fd: OwnedFd, interest: Interest) -> io::Result<Arc<Self>> {
-        fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok(Arc::new(Self(sys::register(fd, interest)?)))
+impl Outlet {
+    fn new(fd: OwnedFd) -> io::Result<Self> {
+        Receiver::from_owned_fd_unchecked(non_blocking(fd)?).map(Self)
     }
 
     /// Gives `None` once no writer is left. It may be cancelled without losing bytes.
     pub async fn read(&self) -> Option<Bytes> {
         loop {
-            let mut ready = self.0.readable().await.ok()?;
-            match self.read_now() {
+            let ready = self.0.ready(Interest::READABLE).await.ok()?;
+            match self.0.try_io(|| self.read_now()) {
                 Ok(bytes) if !bytes.is_empty() => return Some(bytes),
                 // Under gVisor a terminal that has hung up says so only by its readiness.
-                Err(Errno::EAGAIN) if !ready.ready().is_read_closed() => ready.clear_ready(),
+                Err(error) if error.kind() == WouldBlock && !ready.is_read_closed() => {}
                 _ => return None,
             }
         }
     }
 
-    pub fn read_now(&self) -> nix::Result<Bytes> {
+    pub fn read_now(&self) -> io::Result<Bytes> {
         let mut buffer = [0; READ_BYTES];
         let length = read(&self.0, &mut buffer)?;
         Ok(Bytes::copy_from_slice(&buffer[..length]))
     }
+}
 
-    pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            let mut ready = self.0.writable().await?;
-            match write(&self.0, bytes) {
-                Ok(written) => bytes = &bytes[written..],
-                Err(Errno::EAGAIN) if ready.ready().is_write_closed() => Err(Errno::EPIPE)?,
-                Err(Errno::EAGAIN) => ready.clear_ready(),
-                Err(errno) => Err(errno)?,
-            }
-        }
-        Ok(())
-    }
+fn inlet(fd: OwnedFd) -> io::Result<Sender> {
+    Sender::from_owned_fd_unchecked(non_blocking(fd)?)
+}
 
+fn non_blocking(fd: OwnedFd) -> io::Result<OwnedFd> {
+    fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(fd)
+}
+
+pub struct Terminal(OwnedFd);
+
+impl Terminal {
     pub fn resize(&self, size: TerminalSize) -> Result<()> {
         let side = |cells: u32, default| match u16::try_from(cells) {
             Ok(0) => Ok(default),
@@ -80,12 +77,13 @@ impl Endpoint {
     }
 }
 
-pub type Source = (OutputStream, Arc<Endpoint>);
+pub type Source = (OutputStream, Outlet);
 
 pub struct Streams {
     /// The process's standard input, output and error.
     pub child: [OwnedFd; 3],
-    pub input: Option<Arc<Endpoint>>,
+    pub input: Option<Sender>,
+    pub terminal: Option<Terminal>,
     pub outputs: [Option<Source>; 2],
 }
 
@@ -99,7 +97,7 @@ impl Streams {
         };
         let (stdin, input) = if with_input {
             let (reader, writer) = pipe()?;
-            (reader, Some(Endpoint::new(writer, Interest::WRITABLE)?))
+            (reader, Some(inlet(writer)?))
         } else {
             (File::open("/dev/null")?.into(), None)
         };
@@ -107,15 +105,10 @@ impl Streams {
         Ok(Self {
             child: [stdin, stdout, stderr],
             input,
+            terminal: None,
             outputs: [
-                Some((
-                    OutputStream::Stdout,
-                    Endpoint::new(output, Interest::READABLE)?,
-                )),
-                Some((
-                    OutputStream::Stderr,
-                    Endpoint::new(errors, Interest::READABLE)?,
-                )),
+                Some((OutputStream::Stdout, Outlet::new(output)?)),
+                Some((OutputStream::Stderr, Outlet::new(errors)?)),
             ],
         })
     }
@@ -130,11 +123,12 @@ impl Streams {
         let mut settings = tcgetattr(&device)?;
         settings.input_flags |= InputFlags::IUTF8;
         tcsetattr(&device, SetArg::TCSANOW, &settings)?;
-        let master = Endpoint::new(master.into(), Interest::READABLE | Interest::WRITABLE)?;
+        let master = OwnedFd::from(master);
         Ok(Self {
             child: [device.try_clone()?, device.try_clone()?, device],
-            input: Some(master.clone()),
-            outputs: [Some((OutputStream::Terminal, master)), None],
+            input: Some(inlet(master.try_clone()?)?),
+            terminal: Some(Terminal(master.try_clone()?)),
+            outputs: [Some((OutputStream::Terminal, Outlet::new(master)?)), None],
         })
     }
 }

@@ -39,7 +39,7 @@ pub fn start(
         Some(_) => Streams::terminal(&actor.account).context("open a terminal")?,
         None => Streams::pipes(&actor.account, request.stdin).context("make pipes")?,
     };
-    let terminal = request.terminal.and(streams.input.clone());
+    let terminal = streams.terminal;
     if let (Some(terminal), Some(size)) = (&terminal, request.terminal) {
         terminal.resize(size)?;
     }

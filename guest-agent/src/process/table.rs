@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use berth_proto::guest::{Command, ErrorCode, Selector, selector::By};
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe::Sender;
 use tokio::sync::watch;
 
 use super::family::Family;
 use super::fanout::Fanout;
-use super::streams::Endpoint;
+use super::streams::Terminal;
 use crate::agent::lock;
 use crate::failure::{Context, Failure, Result};
 
@@ -23,9 +25,9 @@ pub struct Process {
     pub family: Family,
     pub tag: String,
     pub command: Command,
-    pub terminal: Option<Arc<Endpoint>>,
+    pub terminal: Option<Terminal>,
     /// Its lock keeps the bytes of two writers apart.
-    pub input: tokio::sync::Mutex<Option<Arc<Endpoint>>>,
+    pub input: tokio::sync::Mutex<Option<Sender>>,
     pub output: Arc<Fanout>,
     pub has_ended: watch::Sender<bool>,
 }
@@ -41,8 +43,8 @@ impl Process {
 
     pub async fn write(&self, bytes: &[u8]) -> Result<()> {
         let pid = self.pid();
-        let input = self.input.lock().await;
-        let Some(input) = input.as_ref() else {
+        let mut input = self.input.lock().await;
+        let Some(input) = input.as_mut() else {
             let message = format!("process {pid} has no open input; start it with stdin enabled");
             return Err(Failure::invalid(message));
         };

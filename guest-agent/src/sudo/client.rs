@@ -11,12 +11,9 @@ use std::process::{ExitCode, ExitStatus};
 use berth_proto::wire::{self, Reader};
 use nix::fcntl::{OFlag, open};
 use nix::sys::signal::{SigSet, Signal, raise};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixCredentials, sendmsg};
 use nix::sys::stat;
 use nix::unistd::getuid;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::net::UnixStream;
 use tokio::net::unix::OwnedWriteHalf;
 
@@ -25,6 +22,7 @@ use super::{Order, Outcome, Relay};
 use crate::accounts::Accounts;
 use crate::failure::{Context, Failure, Result};
 use crate::init::SUDO_SOCKET;
+use crate::signals::Signals;
 use crate::sys;
 
 const RELAYED: [Signal; 9] = [
@@ -85,7 +83,7 @@ async fn place(order: &Order) -> Result<ExitStatus> {
     let mut reader = Reader::new(reader);
     let outcome = tokio::select! {
         outcome = reader.read::<Outcome>() => outcome.ok().flatten(),
-        Err(failure) = relay_signals(&signals, &mut writer) => return Err(failure),
+        Err(failure) = relay_signals(signals, &mut writer) => return Err(failure),
     };
     match outcome.ok_or_else(|| Failure::denied("the sandbox's agent gave no answer"))? {
         Outcome {
@@ -97,14 +95,12 @@ async fn place(order: &Order) -> Result<ExitStatus> {
 }
 
 /// A signal that the caller ignores, as under `nohup`, stays ignored.
-fn catch_signals() -> io::Result<AsyncFd<SignalFd>> {
+fn catch_signals() -> io::Result<Signals> {
     let caught: SigSet = RELAYED
         .into_iter()
         .filter(|signal| !sys::is_ignored(*signal))
         .collect();
-    caught.thread_block()?;
-    let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_NONBLOCK)?;
-    sys::register(signals, Interest::READABLE)
+    Signals::catch(&caught)
 }
 
 async fn connect() -> io::Result<UnixStream> {
@@ -133,25 +129,18 @@ async fn connect() -> io::Result<UnixStream> {
     UnixStream::from_std(socket)
 }
 
-async fn relay_signals(signals: &AsyncFd<SignalFd>, agent: &mut OwnedWriteHalf) -> Result<()> {
+async fn relay_signals(mut signals: Signals, agent: &mut OwnedWriteHalf) -> Result<()> {
     // A relay fails only once the command has ended, and then its outcome is on the way.
     let mut relay = async |signal| drop(wire::write(agent, &Relay { signal }).await);
     loop {
-        signals
-            .readable()
-            .await
-            .context("wait for signals")?
-            .clear_ready();
-        while let Some(caught) = signals.get_ref().read_signal().context("read a signal")? {
-            match caught.ssi_signo.cast_signed() {
-                // The command's group has no terminal, and such a group ignores SIGTSTP.
-                libc::SIGTSTP => {
-                    relay(libc::SIGSTOP).await;
-                    raise(Signal::SIGSTOP).context("stop")?;
-                    relay(libc::SIGCONT).await;
-                }
-                signal => relay(signal).await,
+        match signals.next().await.context("wait for signals")? {
+            // The command's group has no terminal, and such a group ignores SIGTSTP.
+            libc::SIGTSTP => {
+                relay(libc::SIGSTOP).await;
+                raise(Signal::SIGSTOP).context("stop")?;
+                relay(libc::SIGCONT).await;
             }
+            signal => relay(signal).await,
         }
     }
 }
