@@ -13,6 +13,7 @@ mod base;
 mod caps;
 mod checkpoints;
 mod firecracker;
+mod guest;
 mod harness;
 mod lifecycle;
 mod network;
