@@ -102,7 +102,7 @@ async fn forward(
 
     let question = Question {
         endpoint: endpoint.clone(),
-        methods: headers::methods(&head),
+        methods: headers::methods(&head)?,
         target: head.uri.path().to_owned(),
     };
     let decision = Refusal::if_denied(question.decide(&rules.policy))?;

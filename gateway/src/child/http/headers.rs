@@ -15,6 +15,7 @@ const METHOD_OVERRIDES: [&str; 3] = [
     "x-http-method-override",
     "x-method-override",
 ];
+const MAX_METHODS: usize = 4;
 
 /// The host that the request names, if it names one. All the places that can name it must agree.
 pub fn stated_host(head: &Parts, port: u16) -> Result<Option<Host>, Refusal> {
@@ -47,19 +48,22 @@ pub fn stated_host(head: &Parts, port: u16) -> Result<Option<Host>, Refusal> {
 }
 
 /// Every method that a server may take the request for.
-pub fn methods(head: &Parts) -> Vec<String> {
+pub fn methods(head: &Parts) -> Result<Vec<String>, Refusal> {
     let overrides = METHOD_OVERRIDES
         .iter()
         .flat_map(|name| head.headers.get_all(*name));
-    let overrides = overrides
-        .filter_map(|value| value.to_str().ok())
-        .flat_map(|value| value.split(','));
-    let mut methods: Vec<_> = overrides
-        .map(|method| method.trim().to_ascii_uppercase())
-        .take(METHOD_OVERRIDES.len())
+    let overrides = overrides.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));
+    let text = |method: &[u8]| String::from_utf8_lossy(method.trim_ascii()).into_owned();
+    let methods: Vec<_> = overrides
+        .map(text)
+        .chain([head.method.to_string()])
         .collect();
-    methods.push(head.method.to_string());
-    methods
+    if methods.len() > MAX_METHODS {
+        return Err(Refusal::denied(
+            "the request overrides its method too many times",
+        ));
+    }
+    Ok(methods)
 }
 
 /// Removes what describes the connection that a message came on. `Transfer-Encoding` stays, since
