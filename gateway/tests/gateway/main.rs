@@ -6,7 +6,6 @@ mod approvals;
 mod client;
 mod credentials;
 mod dns;
-#[expect(dead_code, reason = "the end-to-end tests share it")]
 mod mock;
 mod network;
 mod process;

@@ -3,12 +3,14 @@
 //! | Path | Answer |
 //! |---|---|
 //! | `/echo` | The request's headers, as the body and in `x-echo` |
-//! | `/events` | An event stream, with one event for each [`Mock::send_event`] |
+//! | `/events`, `/events/N` | An event stream, endless or of `N` events, with one event for each [`Mock::send_event`] |
 //! | `/bytes/N` | `N` bytes |
 //! | `/redirect?URL` | 302 to `URL` |
 //! | `/socket` | 101, and then whatever it receives |
 //! | `/private/**` | 401 unless the request has `Authorization` |
 //! | others | `ok` |
+
+#![allow(dead_code, reason = "two test binaries share it, and each uses a part")]
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -219,8 +221,11 @@ async fn answer(
                 .header("x-echo", seen.header("authorization"))
                 .body(text(lines.collect()))
         }
-        ["events"] => {
-            let events = futures::stream::iter(0..).then(move |number: u32| {
+        ["events", ref count @ ..] => {
+            let count = count
+                .first()
+                .map_or(u32::MAX, |count| count.parse().unwrap());
+            let events = futures::stream::iter(0..count).then(move |number: u32| {
                 let state = state.clone();
                 async move {
                     state.events.acquire().await.unwrap().forget();

@@ -96,7 +96,7 @@ impl NameServer {
                         message.answers.push(record(RData::A((*address).into())))
                     }
                     (Some(_), RecordType::TXT) => message.answers.push(record(RData::TXT(
-                        TXT::try_new(vec!["note".into()]).unwrap(),
+                        TXT::try_new([*b"note"].into_iter()).unwrap(),
                     ))),
                     _ => {}
                 }

@@ -1,6 +1,8 @@
 //! Starts `berth up` for tests, and removes every trace of it afterwards.
 
 mod cli;
+#[path = "../../../../gateway/tests/gateway/mock.rs"]
+mod mock;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -15,6 +17,7 @@ use nix::unistd::Pid;
 use tokio::sync::OnceCell;
 
 pub use self::cli::{Cli, berth};
+pub use self::mock::Mock;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_berth");
 const DATA_DIR: &str = "data dir";
