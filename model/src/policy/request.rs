@@ -21,14 +21,17 @@ const MAX_HEADER_BYTES: usize = 16 * 1024;
 const MAX_PROXY_CREDENTIAL_BYTES: usize = 255;
 const MAX_PROXY_CA_BYTES: usize = 8192;
 const DNS_PORT: u16 = 53;
-/// Setting one of these would reroute a request or break its framing.
-const FIXED_HEADERS: [&str; 6] = [
+/// Setting one of these would change a request after it was decided on, or break its framing.
+const FIXED_HEADERS: [&str; 9] = [
     "connection",
     "content-length",
     "host",
     "te",
     "transfer-encoding",
     "upgrade",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
