@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_gateway::{Authority, AuthorityError, Gateway, GatewayConfig, GatewayError};
-use berth_model::Isolation;
+use berth_model::{HostId, Isolation};
 use berth_proto::host::host_server::HostServer;
 use berth_proto::host::{AuditEvent, HostReport, ShipAuditRequest};
 use berth_proto::transport;
@@ -59,6 +59,7 @@ pub enum HostError {
 }
 
 pub struct HostAgent {
+    id: HostId,
     isolation: Isolation,
     isolation_reason: String,
     task: JoinHandle<()>,
@@ -142,10 +143,15 @@ impl HostAgent {
         adoption::adopt_all(&host, leftovers).await;
         let listener = transport::listen(&socket)?;
         Ok(Self {
+            id: config.id,
             isolation,
             isolation_reason,
             task: tokio::spawn(run(host, listener, report, changed)),
         })
+    }
+
+    pub fn id(&self) -> HostId {
+        self.id
     }
 
     pub fn isolation(&self) -> Isolation {

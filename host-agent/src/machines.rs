@@ -42,7 +42,7 @@ pub enum MachineError {
 }
 
 impl MachineError {
-    pub fn status(&self, context: &str) -> Status {
+    pub fn status(&self) -> Status {
         let code = match self {
             Self::Snapshot(SnapshotError::Damaged { .. }) => Code::DataLoss,
             Self::Snapshot(SnapshotError::TooNew { .. }) | Self::Misfit { .. } => {
@@ -50,7 +50,7 @@ impl MachineError {
             }
             _ => Code::Unavailable,
         };
-        Status::new(code, format!("{context}: {self}"))
+        Status::new(code, self.to_string())
     }
 }
 

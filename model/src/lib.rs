@@ -13,6 +13,7 @@ pub mod policy;
 mod resources;
 mod sandbox;
 pub mod secret;
+pub mod template;
 mod word;
 
 pub use access::{Access, IdentityTokenSpec};

@@ -39,6 +39,11 @@ pub enum Event {
     Moved(u64),
     /// This generation no longer runs.
     Stopped(u64),
+    /// This generation is stored. Wanting it to run has it resumed when a host can take it.
+    Paused(u64, Wanted),
+    ResumeRequested(u64),
+    /// No host started this generation from the snapshot, which is still there.
+    ResumeFailed(u64),
     KillRequested,
 }
 
@@ -72,7 +77,9 @@ impl Lifecycle {
 
     /// Gives `self` unchanged for a repeat, since a retry is not an error.
     pub fn apply(self, event: Event) -> Result<Self, Refusal> {
-        use Event::{KillRequested, Moved, Started, Stopped};
+        use Event::{
+            KillRequested, Moved, Paused, ResumeFailed, ResumeRequested, Started, Stopped,
+        };
         let ended = Self {
             wanted: Wanted::Ended,
             observed: State::Ended,
@@ -80,14 +87,34 @@ impl Lifecycle {
         };
         match (event, self.observed) {
             (_, State::Ended) => Err(Refusal::Ended),
-            (Started(of) | Moved(of) | Stopped(of), _) if of != self.generation => {
-                Err(Refusal::Superseded)
-            }
+            (
+                Started(of)
+                | Moved(of)
+                | Stopped(of)
+                | Paused(of, _)
+                | ResumeRequested(of)
+                | ResumeFailed(of),
+                _,
+            ) if of != self.generation => Err(Refusal::Superseded),
             // No host holds a paused sandbox, so there is nobody to wait for.
             (KillRequested, State::Paused) => Ok(ended),
             (KillRequested, observed) => Ok(Self { observed, ..ended }),
             (Stopped(_), State::Starting | State::Running) => Ok(ended),
-            (Started(_) | Moved(_), _) if self.wanted == Wanted::Ended => Err(Refusal::Ended),
+            _ if self.wanted == Wanted::Ended => Err(Refusal::Ended),
+            (Paused(_, wanted @ (Wanted::Running | Wanted::Paused)), State::Running) => Ok(Self {
+                wanted,
+                observed: State::Paused,
+                ..self
+            }),
+            (ResumeRequested(generation), State::Paused) => Ok(Self {
+                generation: generation + 1,
+                ..Self::NEW
+            }),
+            (ResumeFailed(_), State::Starting) => Ok(Self {
+                wanted: Wanted::Paused,
+                observed: State::Paused,
+                ..self
+            }),
             (Started(_), State::Starting | State::Running) => Ok(Self {
                 observed: State::Running,
                 ..self
@@ -96,7 +123,7 @@ impl Lifecycle {
                 generation: generation + 1,
                 ..self
             }),
-            (Started(_) | Moved(_) | Stopped(_), _) => Err(Refusal::Superseded),
+            _ => Err(Refusal::Superseded),
         }
     }
 }
@@ -112,6 +139,9 @@ mod tests {
             3 => (1..4u64).prop_map(Event::Started),
             3 => (1..4u64).prop_map(Event::Moved),
             1 => (1..4u64).prop_map(Event::Stopped),
+            2 => (1..4u64).prop_map(|generation| Event::Paused(generation, Wanted::Paused)),
+            2 => (1..4u64).prop_map(Event::ResumeRequested),
+            1 => (1..4u64).prop_map(Event::ResumeFailed),
             1 => Just(Event::KillRequested),
         ]
     }
@@ -162,6 +192,19 @@ mod tests {
             let done = asked.apply(Event::Stopped(asked.generation)).unwrap_or(asked);
             prop_assert_eq!(done.observed, State::Ended);
         }
+    }
+
+    #[test]
+    fn no_generation_runs_during_a_pause_or_twice_after_it() {
+        let running = Lifecycle::NEW.apply(Event::Started(1)).unwrap();
+        let paused = running.apply(Event::Paused(1, Wanted::Paused)).unwrap();
+        assert!(!paused.permits(1));
+        assert_eq!(paused.apply(Event::Stopped(1)), Err(Refusal::Superseded));
+        let resuming = paused.apply(Event::ResumeRequested(1)).unwrap();
+        assert!(resuming.permits(2) && !resuming.permits(1));
+        let failed = resuming.apply(Event::ResumeFailed(2)).unwrap();
+        assert_eq!(failed.state(), State::Paused);
+        assert_eq!(failed.apply(Event::Started(2)), Err(Refusal::Superseded));
     }
 
     #[test]

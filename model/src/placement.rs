@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HostId, Isolation, Resources};
+use crate::{HostId, Isolation, Resources, SnapshotId};
 
 /// How many hosts with room are compared, so that a large fleet is not scanned.
 pub const HOSTS_COMPARED: usize = 4;
@@ -39,6 +39,7 @@ pub struct PoolLevel {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Demand<'a> {
+    /// A template that hosts build, or the ID of a stored snapshot, which any host can fetch.
     pub template: &'a str,
     pub resources: Resources,
     pub min_isolation: Option<Isolation>,
@@ -83,10 +84,11 @@ pub fn place<'a>(
 ) -> Result<&'a HostFacts, NoPlace> {
     let mut best: Option<(Rank, &HostFacts)> = None;
     let (mut too_weak, mut lacks_template, mut with_room) = (None, false, 0);
+    let is_stored = demand.template.parse::<SnapshotId>().is_ok();
     for (host, load) in hosts {
         if Some(host.isolation) < demand.min_isolation {
             too_weak = demand.min_isolation;
-        } else if !host.templates.iter().any(|held| held == demand.template) {
+        } else if !is_stored && !host.templates.iter().any(|held| held == demand.template) {
             lacks_template = true;
         } else {
             let rank = demand.rank(load);

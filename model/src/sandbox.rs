@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::{HostId, Isolation, Lifecycle, Resources, SandboxId, State, TeamId};
+use crate::{HostId, Isolation, Lifecycle, Resources, SandboxId, SnapshotId, State, TeamId};
 
 /// Metadata or environment variables.
 pub type Pairs = BTreeMap<String, String>;
@@ -17,6 +17,8 @@ pub struct Sandbox {
     /// Unique among the team's sandboxes that have not ended.
     pub name: Option<String>,
     pub template: String,
+    /// What it was last started from or paused into. `None` means `base`.
+    pub snapshot: Option<SnapshotId>,
     pub resources: Resources,
     pub metadata: Pairs,
     pub settings: Settings,
@@ -36,6 +38,20 @@ impl Sandbox {
     pub fn state(&self) -> State {
         self.lifecycle.state()
     }
+
+    pub fn is_due_to_pause(&self, now: DateTime<Utc>) -> bool {
+        let pauses = self.settings.on_timeout != OnTimeout::Kill;
+        pauses && self.state() == State::Running && self.deadline <= now
+    }
+
+    /// When its host ends it. A pause needs the control plane and the store, so one that is due
+    /// gets a day in which to succeed.
+    pub fn host_deadline(&self) -> DateTime<Utc> {
+        match self.settings.on_timeout {
+            OnTimeout::Kill => self.deadline,
+            OnTimeout::Pause | OnTimeout::PauseFiles => self.deadline + TimeDelta::days(1),
+        }
+    }
 }
 
 /// Stored as JSON, so a new field needs a default.
@@ -48,6 +64,9 @@ pub struct Settings {
     pub ingress: Ingress,
     /// The weakest isolation that it may run under.
     pub min_isolation: Option<Isolation>,
+    /// From its template, which may be gone when it is resumed.
+    pub default_user: String,
+    pub default_workdir: String,
 }
 
 crate::word_enum! {

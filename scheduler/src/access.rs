@@ -210,7 +210,7 @@ pub(crate) fn summary(access: &Access) -> Value {
     summary
 }
 
-fn longest_life(policy: &TeamPolicy) -> Option<Duration> {
+pub(crate) fn longest_life(policy: &TeamPolicy) -> Option<Duration> {
     policy.sandbox.max_lifetime_seconds.map(Duration::from_secs)
 }
 

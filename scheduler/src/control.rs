@@ -3,6 +3,7 @@
 use berth_model::placement::{HostFacts, HostLoad, PoolLevel};
 use berth_model::{HostId, Resources, Sandbox};
 use berth_proto::host::control_server::{Control, ControlServer};
+use berth_proto::host::ledger_server::LedgerServer;
 use berth_proto::host::{
     AskRequest, AskResponse, GetRulesRequest, HostOrders, HostReport, IdentityTokenRequest,
     IdentityTokenResponse, Rules, SandboxRef, ShipAuditRequest, ShipAuditResponse,
@@ -11,6 +12,7 @@ use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status};
 
+use crate::snapshots::LedgerService;
 use crate::{Error, Scheduler};
 
 impl Scheduler {
@@ -18,6 +20,7 @@ impl Scheduler {
     pub async fn serve_control(&self, listener: UnixListener) -> Result<(), Error> {
         berth_proto::transport::server()
             .add_service(ControlServer::new(Service(self.clone())))
+            .add_service(LedgerServer::new(LedgerService(self.clone())))
             .serve_with_incoming_shutdown(
                 UnixListenerStream::new(listener),
                 self.0.shutdown.cancelled(),

@@ -9,23 +9,20 @@ use berth_store::DeadlineChange;
 use serde_json::json;
 
 use crate::fleet::{self, CALL_WAIT};
-use crate::{Connected, Error, Scheduler, now};
+use crate::{Connected, Error, Resume, Scheduler, now};
 
 impl Scheduler {
-    /// Makes the sandbox live for at least `timeout` from now. It never shortens its life.
+    /// Makes the sandbox live for at least `timeout` from now. It never shortens its life,
+    /// and it resumes one that is paused.
     pub async fn connect(
         &self,
         caller: &Caller,
         id_or_name: &str,
         timeout: Option<Duration>,
     ) -> Result<Connected, Error> {
-        let timeout = timeout.unwrap_or(limits::DEFAULT_TIMEOUT);
-        let change = DeadlineChange::OnlyExtend;
-        let sandbox = self.move_deadline(caller, id_or_name, timeout, change);
-        Ok(Connected {
-            sandbox: sandbox.await?,
-            resumed: false,
-        })
+        let cold = false;
+        self.resume(caller, id_or_name, Resume { timeout, cold })
+            .await
     }
 
     /// Makes the sandbox live for exactly `timeout` from now.
@@ -35,19 +32,19 @@ impl Scheduler {
         id_or_name: &str,
         timeout: Duration,
     ) -> Result<Sandbox, Error> {
-        self.move_deadline(caller, id_or_name, timeout, DeadlineChange::Replace)
+        limits::check_timeout(timeout)?;
+        let sandbox = self.get(caller, id_or_name).await?;
+        self.move_deadline(caller, sandbox, timeout, DeadlineChange::Replace)
             .await
     }
 
-    async fn move_deadline(
+    pub(crate) async fn move_deadline(
         &self,
         caller: &Caller,
-        id_or_name: &str,
+        sandbox: Sandbox,
         timeout: Duration,
         change: DeadlineChange,
     ) -> Result<Sandbox, Error> {
-        limits::check_timeout(timeout)?;
-        let sandbox = self.get(caller, id_or_name).await?;
         let deadline = self
             .allowed_deadline(caller, &sandbox, now() + timeout, change)
             .await?;
@@ -81,7 +78,7 @@ impl Scheduler {
     pub(crate) async fn send_deadline(&self, sandbox: &Sandbox) -> Result<(), Error> {
         let request = SetDeadlineRequest {
             sandbox: fleet::current(sandbox),
-            deadline_unix_ms: sandbox.deadline.timestamp_millis(),
+            deadline_unix_ms: sandbox.host_deadline().timestamp_millis(),
         };
         let mut host = self.host_client(sandbox.host).await?;
         fleet::within(CALL_WAIT, host.set_deadline(request)).await?;

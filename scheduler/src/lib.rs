@@ -18,6 +18,7 @@ mod guest;
 mod identity;
 mod inspect;
 mod keyring;
+mod launch;
 mod lifecycle;
 mod policy;
 mod pools;
@@ -25,6 +26,7 @@ mod reconcile;
 mod routes;
 mod rules;
 mod secrets;
+mod snapshots;
 mod templates;
 mod turns;
 mod types;
@@ -45,6 +47,7 @@ pub use error::{Error, ErrorKind};
 pub use guest::{GuestCall, GuestFrames, GuestSender};
 pub use policy::{Policy, PolicyChange};
 pub use secrets::SecretChange;
+pub use snapshots::{FORK_COUNT, Resume, SnapshotFilter};
 pub use types::{
     Bootstrap, Connected, Metrics, NewSandbox, Page, PageRequest, Pool, Route, SchedulerConfig,
     Tokens,
@@ -67,6 +70,7 @@ struct Shared {
     fleet: fleet::Fleet,
     callers: cache::Cache<[u8; 32], Caller>,
     routes: cache::Cache<SandboxId, Route>,
+    failed_pauses: cache::Cache<SandboxId, ()>,
     turns: turns::Turns,
     doubts: reconcile::Doubts,
     operations: Arc<Semaphore>,
@@ -88,6 +92,7 @@ impl Scheduler {
             fleet: fleet::Fleet::new(),
             callers: cache::Cache::new(auth::CALLER_CACHE_TIME),
             routes: cache::Cache::new(routes::ROUTE_CACHE_TIME),
+            failed_pauses: cache::Cache::new(snapshots::FAILED_PAUSE_REST),
             turns: turns::Turns::default(),
             doubts: reconcile::Doubts::default(),
             operations: Arc::new(Semaphore::new(MAX_OPERATIONS)),

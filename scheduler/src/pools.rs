@@ -3,18 +3,21 @@
 use std::collections::BTreeMap;
 
 use berth_model::audit::Event;
-use berth_model::{Caller, Role, limits};
+use berth_model::template::DEFAULT_TAG;
+use berth_model::{Caller, Role, TeamId, limits};
 use berth_proto::host::PoolLevel;
 use serde_json::json;
 
-use crate::templates::{BASE, Template};
+use crate::templates::{BASE, Template, origin_name, reference};
 use crate::{Error, Pool, Scheduler, auth, fleet};
 
 impl Scheduler {
     pub async fn pools(&self, caller: &Caller) -> Result<Vec<Pool>, Error> {
         let targets = self.pool_targets().await?;
-        let templates = self.templates(caller.team).await?.into_iter();
-        let pools = templates.map(|template| self.pool(template, &targets));
+        let templates = self.pooled_templates(Some(caller.team), &targets).await?;
+        let pools = templates
+            .into_iter()
+            .map(|template| self.pool(template, &targets));
         Ok(pools.collect())
     }
 
@@ -27,6 +30,11 @@ impl Scheduler {
     ) -> Result<Pool, Error> {
         auth::require_role(caller, Role::Administrator, "set a pool's target")?;
         check_target(target)?;
+        if reference(template)?.tag_or_default() != DEFAULT_TAG {
+            return Err(Error::invalid(format!(
+                "a pool holds a template's tag {DEFAULT_TAG:?}; leave the tag out"
+            )));
+        }
         let template = self.template(caller.team, template).await?;
         let store = self.store();
         store
@@ -41,10 +49,32 @@ impl Scheduler {
 
     /// Every pool that a host should keep.
     pub(crate) async fn pool_orders(&self) -> Result<Vec<PoolLevel>, Error> {
-        let base = Template::base();
-        let origin = Some(fleet::origin(&base.id, base.resources));
-        let count = self.pool(base, &self.pool_targets().await?).target;
-        Ok(vec![PoolLevel { origin, count }])
+        let targets = self.pool_targets().await?;
+        let order = |template: Template| PoolLevel {
+            origin: Some(fleet::origin(
+                &origin_name(template.snapshot),
+                template.defaults.resources,
+            )),
+            count: targets.get(&template.id).copied().unwrap_or(0),
+        };
+        let templates = self.pooled_templates(None, &targets).await?;
+        Ok(templates.into_iter().map(order).collect())
+    }
+
+    /// `base`, and each template that has a target, of one team or of all.
+    async fn pooled_templates(
+        &self,
+        team: Option<TeamId>,
+        targets: &BTreeMap<String, u32>,
+    ) -> Result<Vec<Template>, Error> {
+        let mut templates = vec![Template::base()];
+        for (id, _) in targets
+            .iter()
+            .filter(|(id, target)| *id != BASE && **target > 0)
+        {
+            templates.extend(self.find_version(team, id).await?.map(Template::from));
+        }
+        Ok(templates)
     }
 
     async fn pool_targets(&self) -> Result<BTreeMap<String, u32>, Error> {
@@ -56,7 +86,7 @@ impl Scheduler {
 
     fn pool(&self, template: Template, targets: &BTreeMap<String, u32>) -> Pool {
         Pool {
-            ready: self.0.fleet.pooled(&template.id),
+            ready: self.0.fleet.pooled(&origin_name(template.snapshot)),
             target: targets.get(&template.id).copied().unwrap_or(0),
             template: template.id,
         }

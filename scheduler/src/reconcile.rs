@@ -8,10 +8,12 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 
 use berth_model::{EndCause, HostId, Sandbox, SandboxId, State, TeamId};
-use berth_proto::host::{self as proto, EndedSandbox, HostReport, RunningSandbox, SandboxRef};
+use berth_proto::host::{
+    self as proto, EndedSandbox, HostReport, MemoryUse, RunningSandbox, SandboxRef,
+};
 
 use crate::lifecycle::ending;
-use crate::{Error, ErrorKind, Scheduler, lock};
+use crate::{Error, ErrorKind, Scheduler, lock, now};
 
 const MAX_REASON_CHARS: usize = 500;
 
@@ -21,6 +23,7 @@ enum Difference {
     KillUnfinished,
     Missing,
     WrongDeadline,
+    DueToPause,
 }
 
 type Doubt = (SandboxId, u64, Difference);
@@ -34,8 +37,9 @@ fn difference(sandbox: &Sandbox, reported: Option<&RunningSandbox>) -> Option<Di
         (State::Ended, _) => Some(Difference::KillUnfinished),
         (State::Starting, _) => Some(Difference::StartUnfinished),
         (State::Running, None) => Some(Difference::Missing),
+        (State::Running, Some(_)) if sandbox.is_due_to_pause(now()) => Some(Difference::DueToPause),
         (State::Running, Some(running)) => {
-            let agree = running.deadline_unix_ms == sandbox.deadline.timestamp_millis();
+            let agree = running.deadline_unix_ms == sandbox.host_deadline().timestamp_millis();
             (!agree).then_some(Difference::WrongDeadline)
         }
         (State::Paused, _) => None,
@@ -81,7 +85,7 @@ impl Scheduler {
             let reported = wanted.then(|| unwanted.remove(&key)).flatten();
             if let Some(difference) = difference(sandbox, reported) {
                 let doubt = (sandbox.id.clone(), generation, difference);
-                if earlier.contains(&doubt) {
+                if earlier.contains(&doubt) || difference == Difference::DueToPause {
                     self.start_repair(sandbox.team, doubt.clone());
                 }
                 doubts.insert(doubt);
@@ -131,10 +135,14 @@ impl Scheduler {
         match (difference, sandbox.state()) {
             (_, State::Ended) => self.finish_kill(sandbox).await,
             (Difference::StartUnfinished, State::Starting) => {
-                let template = self.template(team, &sandbox.template).await?;
                 let env = self.store().sandbox_env(team, id).await?;
-                self.launch(sandbox, &template, &env).await.map(drop)
+                // One that has run before is being resumed.
+                let memory = sandbox
+                    .start_path
+                    .map_or(MemoryUse::IfPossible, |_| MemoryUse::Required);
+                self.launch(sandbox, &env, memory).await.map(drop)
             }
+            (Difference::DueToPause, _) => self.pause_if_due(sandbox).await,
             // Sending the deadline also asks the host whether it has the sandbox.
             (Difference::Missing | Difference::WrongDeadline, State::Running) => {
                 match (difference, self.send_deadline(&sandbox).await) {

@@ -23,7 +23,7 @@ impl Scheduler {
         }
         let ticket = self.0.routes.ticket();
         let sandbox = self.find(caller, id_or_name).await?;
-        self.remember_route(ticket, &sandbox)
+        self.remember_route(ticket, &self.wake_on_traffic(sandbox).await?)
     }
 
     /// For traffic that carries a sandbox's token in place of a key. The caller checks the token.
@@ -34,7 +34,7 @@ impl Scheduler {
         let ticket = self.0.routes.ticket();
         let sandbox = self.store().sandbox_of_any_team(id).await?;
         let sandbox = sandbox.ok_or_else(|| Error::no_sandbox(id.as_str()))?;
-        self.remember_route(ticket, &sandbox)
+        self.remember_route(ticket, &self.wake_on_traffic(sandbox).await?)
     }
 
     /// Of every team, the newest first.

@@ -5,10 +5,11 @@ use std::time::Duration;
 use berth_store::Wakeup;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
-use crate::create::{MAX_PLACEMENTS, START_WAIT};
+use crate::launch::{MAX_PLACEMENTS, START_WAIT};
 use crate::{Error, Scheduler, now};
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
+const COLLECT_EVERY: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 /// For this long after its end, a sandbox says why it ended and holds its idempotency key.
 const KEEP_ENDED: Duration = Duration::from_secs(24 * 3600);
@@ -24,6 +25,9 @@ impl Scheduler {
             "withdraw approvals",
             |scheduler| async move { Ok(scheduler.store().withdraw_abandoned_approvals().await?) },
         );
+        self.every(COLLECT_EVERY, "collect garbage", |scheduler| async move {
+            scheduler.collect_garbage().await
+        });
         self.start_audit_upkeep();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));
     }

@@ -1,6 +1,6 @@
 //! The columns of a sandbox, and how they become its record.
 
-use berth_model::{End, HostId, Lifecycle, Resources, Sandbox, TeamId};
+use berth_model::{End, HostId, Lifecycle, Resources, Sandbox, SnapshotId, TeamId};
 use chrono::{DateTime, Utc};
 use serde_json::Value;
 use uuid::Uuid;
@@ -16,7 +16,7 @@ macro_rules! sandbox_query {
             $before
                 + " id, team, name, template, cpus, memory_mib, disk_mib, metadata, settings, wanted,
                     observed, generation, host, isolation, start_path, created_by, started_at,
-                    deadline, ended_at, end_cause, end_reason "
+                    deadline, ended_at, end_cause, end_reason, snapshot "
                 + $after
             $(, $argument)*
         )
@@ -46,6 +46,7 @@ pub(crate) struct SandboxRow {
     pub ended_at: Option<DateTime<Utc>>,
     pub end_cause: Option<String>,
     pub end_reason: Option<String>,
+    pub snapshot: Option<Uuid>,
 }
 
 impl TryFrom<SandboxRow> for Sandbox {
@@ -64,6 +65,7 @@ impl TryFrom<SandboxRow> for Sandbox {
             team: TeamId(row.team),
             name: row.name,
             template: row.template,
+            snapshot: row.snapshot.map(SnapshotId),
             resources: Resources {
                 cpus: number(row.cpus)?,
                 memory_mib: number(row.memory_mib)?,

@@ -1,9 +1,12 @@
 //! Reading sandboxes.
 
+use std::time::Duration;
+
 use berth_model::{HostId, Pairs, Sandbox, SandboxFilter, SandboxId, State, TeamId};
 use chrono::{DateTime, Utc};
 use sqlx::types::Json;
 
+use crate::error::parse;
 use crate::sandbox_row::{all, one, sandbox_query};
 use crate::{Store, StoreError};
 
@@ -108,6 +111,24 @@ impl Store {
             i64::from(limit),
         );
         all(rows.fetch_all(&self.db).await?)
+    }
+
+    /// Across teams: those paused for a shutdown, each with the time that it had left.
+    pub async fn suspended_sandboxes(&self) -> Result<Vec<(Sandbox, Duration)>, StoreError> {
+        let rows = sqlx::query!(
+            r#"SELECT id, paused_at AS "paused_at!" FROM sandboxes
+               WHERE wanted = 'running' AND observed = 'paused'"#
+        );
+        let mut suspended = Vec::new();
+        for row in rows.fetch_all(&self.db).await? {
+            if let Some(sandbox) = self.sandbox_of_any_team(&parse(&row.id)?).await? {
+                let left = (sandbox.deadline - row.paused_at)
+                    .to_std()
+                    .unwrap_or_default();
+                suspended.push((sandbox, left));
+            }
+        }
+        Ok(suspended)
     }
 
     /// Across teams: all that a host is thought to hold.

@@ -1,7 +1,11 @@
 //! Writing sandboxes. A change of lifecycle takes effect only on the lifecycle it was decided from.
 
+use std::ops::Range;
+
 use berth_model::audit::{Event, SYSTEM};
-use berth_model::{End, EndCause, HostId, Isolation, Lifecycle, Pairs, Sandbox, StartPath, State};
+use berth_model::{
+    End, EndCause, HostId, Isolation, Lifecycle, Pairs, Sandbox, SnapshotId, StartPath, State,
+};
 use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::json;
 use sqlx::types::Json;
@@ -46,6 +50,11 @@ pub struct Change {
     pub start_path: Option<StartPath>,
     /// Moves the start and the deadline later.
     pub delay: TimeDelta,
+    /// Replaces the start and the deadline.
+    pub run: Option<Range<DateTime<Utc>>>,
+    pub snapshot: Option<SnapshotId>,
+    /// Recorded with the change, unless that is an end.
+    pub event: Option<Event>,
     /// Of several, the first stands.
     pub end: Option<End>,
     /// Who asked for the end, if anybody did.
@@ -87,10 +96,10 @@ impl Store {
             "WITH inserted AS (INSERT INTO sandboxes (
                  id, team, name, template, cpus, memory_mib, disk_mib, metadata, settings, env,
                  wanted, observed, generation, host, isolation, idempotency_key, request_hash,
-                 created_by, started_at, deadline, access
+                 created_by, started_at, deadline, access, snapshot
              )
              SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18,
-                 $19, $20, $21
+                 $19, $20, $21, $23
              WHERE commit_durably(false) ON CONFLICT DO NOTHING RETURNING team)
              INSERT INTO audit_inbox (team, event) SELECT team, $22 FROM inserted",
             sandbox.id.as_str(),
@@ -115,6 +124,7 @@ impl Store {
             sandbox.deadline,
             admission.sealed_access,
             audit::to_json(&admission.event)?,
+            sandbox.snapshot.map(|snapshot| snapshot.0),
         );
         if inserted.execute(&self.db).await?.rows_affected() == 1 {
             return Ok(Insertion::Done);
@@ -146,16 +156,19 @@ impl Store {
         let (from, end) = (sandbox.lifecycle, change.end.as_ref());
         // Callers see only the state, and a lost write that left it alone would be redone.
         let durable = next.state() != from.state();
-        let event = change.end_event(sandbox);
+        let other_event = || Some(change.event.clone()?.of_sandbox(&sandbox.id));
+        let event = change.end_event(sandbox).or_else(other_event);
         let row = sandbox_query!(
             "WITH changed AS (UPDATE sandboxes SET
                  wanted = $6, observed = $7, generation = $8,
                  host = coalesce($9, host), isolation = coalesce($10, isolation),
                  start_path = coalesce($11, start_path), has_run = has_run OR $7 = 'running',
-                 started_at = started_at + $12::bigint * interval '1 millisecond',
-                 deadline = deadline + $12::bigint * interval '1 millisecond',
+                 started_at = coalesce($19, started_at) + $12::bigint * interval '1 millisecond',
+                 deadline = coalesce($20, deadline) + $12::bigint * interval '1 millisecond',
                  ended_at = coalesce(ended_at, $13), end_cause = coalesce(end_cause, $14),
                  end_reason = coalesce(end_reason, $15),
+                 snapshot = CASE WHEN $16 THEN NULL ELSE coalesce($21, snapshot) END,
+                 paused_at = CASE WHEN $7 = 'paused' THEN now() END,
                  env = CASE WHEN $16 THEN '{}' ELSE env END,
                  access = CASE WHEN $16 THEN NULL ELSE access END
              WHERE team = $1 AND id = $2 AND wanted = $3 AND observed = $4 AND generation = $5
@@ -184,6 +197,9 @@ impl Store {
             next.state() == State::Ended,
             durable,
             event.as_ref().map(audit::to_json).transpose()?,
+            change.run.as_ref().map(|run| run.start),
+            change.run.as_ref().map(|run| run.end),
+            change.snapshot.map(|snapshot| snapshot.0),
         );
         one(row.fetch_optional(&self.db).await?)
     }

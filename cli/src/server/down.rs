@@ -38,7 +38,7 @@ pub async fn run(location: Location) -> Result<()> {
 }
 
 async fn stop_server(dir: &DataDir) -> Result<()> {
-    for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+    for signal in [Signal::SIGQUIT, Signal::SIGKILL] {
         let Some(server) = dir.server()? else {
             return Ok(());
         };

@@ -1,5 +1,5 @@
 //! `berth up`: every role in one process, started and stopped in the order in which they need each
-//! other. Sandboxes outlive it.
+//! other. Asked to stop, it pauses its sandboxes; killed, it leaves them running.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -62,19 +62,23 @@ pub async fn run(options: Options) -> Result<()> {
 
     let mut roles = Roles::default();
     let outcome = tokio::select! {
-        error = roles.run(&installation, &config, listener) => error,
-        () = stop_requests.next() => Ok(()),
+        outcome = roles.run(&installation, &config, listener) => outcome.map(|()| Sandboxes::Leave),
+        sandboxes = stop_requests.next() => Ok(sandboxes),
     };
-    if outcome.is_ok() {
-        let flag = installation.dir.flag();
-        say(format!(
-            "Stopping. Sandboxes keep running; `berth down{flag}` ends them."
-        ));
-    }
-    tokio::select! {
-        () = roles.stop() => outcome,
-        () = stop_requests.next() => outcome.and(Err(anyhow!("stopped without cleaning up"))),
-    }
+    let sandboxes = *outcome.as_ref().unwrap_or(&Sandboxes::Leave);
+    let stopped = tokio::select! {
+        stopped = roles.stop(sandboxes) => stopped,
+        _ = stop_requests.next() => Err(anyhow!("stopped without cleaning up")),
+    };
+    outcome.and(stopped)
+}
+
+/// What becomes of the running sandboxes at a stop.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sandboxes {
+    Pause,
+    /// For the next start to adopt, or for `berth down` to end.
+    Leave,
 }
 
 /// What has been started so far.
@@ -136,6 +140,13 @@ impl Roles {
             .ok()
             .context("the host agent did not register; see the log above")?;
 
+        let unresumed = scheduler.resume_suspended().await?;
+        if unresumed > 0 {
+            say(format!(
+                "{unresumed} sandboxes could not be resumed and stay paused; see the log above."
+            ));
+        }
+
         env::write(&installation.dir, &url, &domain, &credentials)?;
         say(welcome(installation, &url));
 
@@ -181,9 +192,13 @@ impl Roles {
     }
 
     /// The host goes before the scheduler, which takes its last audit events.
-    async fn stop(mut self) {
+    async fn stop(mut self, sandboxes: Sandboxes) -> Result<()> {
         self.stop_api.cancel();
         timeout(API_STOP_WAIT, self.api.join_next()).await.ok();
+        let paused = match (&self.scheduler, &self.host, sandboxes) {
+            (Some(scheduler), Some(host), Sandboxes::Pause) => pause_all(scheduler, host).await,
+            _ => Ok(()),
+        };
         self.stop_host.cancel();
         if let Some(host) = self.host
             && timeout(HOST_STOP_WAIT, host.stopped()).await.is_err()
@@ -196,12 +211,24 @@ impl Roles {
         }
         self.stop_scheduler.cancel();
         self.databases.stop().await;
+        paused
+    }
+}
+
+async fn pause_all(scheduler: &Scheduler, host: &HostAgent) -> Result<()> {
+    say("Stopping. Running sandboxes are paused, and the next start resumes them.");
+    match scheduler.suspend_host(host.id()).await? {
+        0 => Ok(()),
+        left => bail!(
+            "{left} sandboxes could not be paused and still run; the next start takes them over, and `berth down` ends them"
+        ),
     }
 }
 
 struct StopRequests {
     interrupt: Signal,
     terminate: Signal,
+    quit: Signal,
 }
 
 impl StopRequests {
@@ -209,13 +236,15 @@ impl StopRequests {
         Ok(Self {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
+            quit: signal(SignalKind::quit())?,
         })
     }
 
-    async fn next(&mut self) {
+    async fn next(&mut self) -> Sandboxes {
         tokio::select! {
-            _ = self.interrupt.recv() => {}
-            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => Sandboxes::Pause,
+            _ = self.terminate.recv() => Sandboxes::Pause,
+            _ = self.quit.recv() => Sandboxes::Leave,
         }
     }
 }

@@ -193,7 +193,7 @@ impl Owner {
 
     fn start_error(&self, error: MachineError) -> Status {
         tracing::error!(sandbox = %self.sandbox.id, %error, "could not start a sandbox");
-        error.status("the sandbox could not be started")
+        error.status()
     }
 }
 

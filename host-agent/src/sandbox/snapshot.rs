@@ -46,7 +46,8 @@ impl Sandbox {
                 status = self.gone() => Err(status),
                 outcome = self.save(&host, &instance, &order) => outcome.map_err(|error| {
                     tracing::warn!(sandbox = %self.id, %error, "could not take a snapshot");
-                    error.status("the snapshot could not be taken")
+                    let status = error.status();
+                    Status::new(status.code(), format!("cannot take the snapshot: {error}"))
                 }),
             };
             let stays_frozen = order.freeze && outcome.is_ok();

@@ -1,0 +1,63 @@
+//! Forking: one snapshot of a running sandbox, and any number of new sandboxes from it.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use berth_model::{Caller, Sandbox, audit, limits};
+use futures::future::join_all;
+use serde_json::json;
+
+use super::Capture;
+use crate::templates::Template;
+use crate::{Error, NewSandbox, Scheduler};
+
+pub const FORK_COUNT: RangeInclusive<u32> = 1..=100;
+
+impl Scheduler {
+    /// The source runs on. Each fork has its memory, files, variables and network rules, and fails
+    /// or starts on its own.
+    pub async fn fork(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        count: u32,
+        timeout: Option<Duration>,
+    ) -> Result<Vec<Result<Sandbox, Error>>, Error> {
+        limits::check_range("the number of forks", count, FORK_COUNT)?;
+        let (source, caller) = (self.get(caller, id_or_name).await?, caller.clone());
+        let request = NewSandbox {
+            timeout,
+            metadata: source.metadata.clone(),
+            settings: source.settings.clone(),
+            access: self.access_of(&source).await?.0,
+            ..NewSandbox::default()
+        };
+        crate::create::check(&request)?;
+        self.operation(|scheduler| async move {
+            let defaults = scheduler.defaults_of(&source).await?;
+            let capture = Capture {
+                memory: true,
+                freeze: false,
+            };
+            let taken = scheduler.take_snapshot(&source, capture).await?;
+            let detail =
+                json!({ "snapshot": taken.id, "count": count, "bytes_stored": taken.bytes_stored });
+            let event = audit::Event::new("sandbox.fork", &caller.actor, detail);
+            scheduler
+                .store()
+                .record(source.team, &event.of_sandbox(&source.id))
+                .await?;
+            let template = Template {
+                id: source.template.clone(),
+                snapshot: Some(taken.id),
+                defaults,
+                needs_memory: true,
+            };
+            let forks = (0..count).map(|_| scheduler.admit(&caller, &request, &template));
+            let forks = join_all(forks).await;
+            scheduler.release(source.team, taken.id).await;
+            Ok(forks)
+        })
+        .await
+    }
+}

@@ -1,0 +1,119 @@
+//! Snapshots that users take and keep. Each is a template.
+
+use berth_model::template::{DEFAULT_TAG, Defaults, Reference, Version};
+use berth_model::{Caller, Sandbox, SnapshotId, audit, limits};
+use berth_store::{NewVersion, VersionFilter};
+use chrono::{DateTime, Utc};
+use serde_json::json;
+
+use super::Capture;
+use crate::{Error, Page, PageRequest, Scheduler, templates};
+
+#[derive(Clone, Debug, Default)]
+pub struct SnapshotFilter {
+    /// The ID of the sandbox that they were taken of.
+    pub sandbox: Option<String>,
+    pub name: Option<String>,
+}
+
+impl Scheduler {
+    /// The sandbox runs on. A name that is in use moves to the new snapshot.
+    pub async fn snapshot(
+        &self,
+        caller: &Caller,
+        id_or_name: &str,
+        name: Option<&str>,
+        memory: bool,
+    ) -> Result<Version, Error> {
+        let name = name.map(templates::new_name).transpose()?;
+        let (source, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
+        self.operation(|scheduler| async move {
+            let defaults = scheduler.defaults_of(&source).await?;
+            let taken = scheduler
+                .take_snapshot(
+                    &source,
+                    Capture {
+                        memory,
+                        freeze: false,
+                    },
+                )
+                .await?;
+            let version = NewVersion {
+                name: name.as_ref().map(|name| name.name.as_str()),
+                tag: name.as_ref().map_or(DEFAULT_TAG, Reference::tag_or_default),
+                snapshot: taken.id,
+                defaults: &defaults,
+                source_sandbox: Some(&source.id),
+            };
+            let detail = json!({
+                "snapshot": taken.id,
+                "name": version.name,
+                "tag": version.tag,
+                "memory": memory,
+                "bytes_stored": taken.bytes_stored,
+            });
+            let event = audit::Event::new("snapshot.create", &actor, detail).of_sandbox(&source.id);
+            let saved = scheduler
+                .store()
+                .save_version(source.team, &version, &event)
+                .await;
+            scheduler.release(source.team, taken.id).await;
+            scheduler
+                .version(source.team, &format!("{}:{}", saved?, version.tag))
+                .await
+        })
+        .await
+    }
+
+    /// The newest first.
+    pub async fn snapshots(
+        &self,
+        caller: &Caller,
+        filter: SnapshotFilter,
+        page: PageRequest,
+    ) -> Result<Page<Version>, Error> {
+        let limit = page.checked_limit()?;
+        let token = page.token.as_deref().filter(|token| !token.is_empty());
+        let malformed = || Error::invalid("the page token is not one that a listing gave");
+        let after = token.map(|token| parse_page_token(token).ok_or_else(malformed));
+        let reference = filter
+            .name
+            .as_deref()
+            .map(templates::reference)
+            .transpose()?;
+        if let Some(sandbox) = &filter.sandbox {
+            limits::check_label("the sandbox's ID", sandbox, limits::MAX_NAME_BYTES)?;
+        }
+        let filter = VersionFilter {
+            reference: reference.as_ref(),
+            only_snapshots: true,
+            source_sandbox: filter.sandbox.as_deref(),
+            after: after.transpose()?,
+        };
+        let items = self
+            .store()
+            .versions(Some(caller.team), &filter, limit + 1)
+            .await?;
+        Ok(Page::of(items, limit, page_token))
+    }
+
+    /// What sandboxes made from a snapshot of this one start with.
+    pub(super) async fn defaults_of(&self, sandbox: &Sandbox) -> Result<Defaults, Error> {
+        Ok(Defaults {
+            resources: sandbox.resources,
+            user: sandbox.settings.default_user.clone(),
+            workdir: sandbox.settings.default_workdir.clone(),
+            env: self.store().sandbox_env(sandbox.team, &sandbox.id).await?,
+        })
+    }
+}
+
+fn page_token(last: &Version) -> String {
+    format!("{}_{}", last.created_at.timestamp_micros(), last.snapshot)
+}
+
+fn parse_page_token(token: &str) -> Option<(DateTime<Utc>, SnapshotId)> {
+    let (micros, id) = token.split_once('_')?;
+    let micros = micros.parse().ok().filter(|micros| *micros >= 0)?;
+    Some((DateTime::from_timestamp_micros(micros)?, id.parse().ok()?))
+}
