@@ -76,7 +76,7 @@ async fn what_stops_a_start_gets_one_line_with_the_remedy() {
 fn without_root_it_says_to_use_sudo() {
     use std::os::unix::process::CommandExt;
     // The build folder may be closed to other users, but an open descriptor is not.
-    let binary = fs::File::open(env!("CARGO_BIN_EXE_berth")).unwrap();
+    let binary = fs::File::open(crate::harness::binary()).unwrap();
     let mut command = std::process::Command::new("/proc/self/fd/0");
     let output = command.arg("up").stdin(binary).uid(65534).output().unwrap();
     assert_one_line(&String::from_utf8_lossy(&output.stderr), "sudo berth up");

@@ -6,7 +6,7 @@ use std::process::{Output, Stdio};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::{BINARY, PATIENCE};
+use super::{PATIENCE, binary};
 
 pub struct Cli {
     /// For whatever the methods below do not cover.
@@ -16,7 +16,7 @@ pub struct Cli {
 
 /// `berth ARGS…`, pointed at no installation.
 pub fn berth(args: &[&str]) -> Cli {
-    let mut command = Command::new(BINARY);
+    let mut command = Command::new(binary());
     command.args(args).kill_on_drop(true);
     command.env_remove("BERTH_URL").env_remove("BERTH_TOKEN");
     command.stdin(Stdio::piped());

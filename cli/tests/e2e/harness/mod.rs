@@ -19,7 +19,6 @@ use tokio::sync::OnceCell;
 pub use self::cli::{Cli, berth};
 pub use self::mock::Mock;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_berth");
 const DATA_DIR: &str = "data dir";
 /// The first start on a machine builds the `base` template.
 const START_WAIT: Duration = Duration::from_secs(20 * 60);
@@ -71,7 +70,7 @@ impl Berth {
         let mut log = File::options();
         let log = log.create(true).append(true).open(self.scratch.join("log"));
         let log = log.unwrap();
-        let server = Command::new(BINARY)
+        let server = Command::new(binary())
             .args(["up", "--listen", listen, "--data-dir"])
             .arg(self.data_dir())
             .arg("--config")
@@ -169,7 +168,7 @@ fn spawn_janitor(scratch: &Path) -> Child {
         .args([
             "-c",
             r#"read -r _; "$0" down --data-dir "$1/$2" && rm -rf "$1""#,
-            BINARY,
+            &binary(),
         ])
         .arg(scratch)
         .arg(DATA_DIR)
@@ -205,4 +204,9 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         tokio::time::sleep(POLL_INTERVAL).await;
     }
+}
+
+/// The program under test: `BERTH_BIN`, such as an installed one, or else this build's.
+pub fn binary() -> String {
+    std::env::var("BERTH_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_berth").to_owned())
 }
