@@ -5,6 +5,7 @@ set -eu
 # A login shell runs ahead of every command, so it starts no process, and it keeps the caller's PATH.
 cat > /etc/profile <<'PROFILE'
 if [ "${PS1-}" ] && [ "${BASH-}" ] && [ -f /etc/bash.bashrc ]; then
+  export LANG="${LANG:-C.UTF-8}"
   . /etc/bash.bashrc
 fi
 for script in /etc/profile.d/*.sh; do
