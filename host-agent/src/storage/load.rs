@@ -71,9 +71,7 @@ impl Storage {
 
     fn misfit(&self, memory: &Memory, resources: Resources) -> Option<String> {
         let driver = &self.machines.driver;
-        if (memory.isolation, memory.runtime_version.as_str())
-            != (driver.isolation(), driver.runtime_version())
-        {
+        if memory.isolation != driver.isolation() || !driver.can_restore(&memory.runtime_version) {
             return Some(format!(
                 "it needs {} {}",
                 memory.isolation, memory.runtime_version

@@ -112,7 +112,11 @@ impl Storage {
         }
         Ok(Memory {
             isolation: driver.isolation(),
-            runtime_version: driver.runtime_version().into(),
+            runtime_version: instance
+                .machine
+                .runtime_version()
+                .unwrap_or(driver.runtime_version())
+                .into(),
             cpu_model: self.cpu.model.clone(),
             cpu_features: self.cpu.features.clone(),
             resources: instance.spec.resources,

@@ -24,7 +24,7 @@ pub use self::resume::Resume;
 use crate::{Error, ErrorKind, Scheduler, fleet};
 
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(30 * 60);
-/// Until its taker releases it. A host that was given up on has stopped writing by then.
+/// Its taker releases it sooner, unless it crashes.
 const SNAPSHOT_KEPT: Duration = Duration::from_secs(40 * 60);
 
 /// What a host is to store, and whether the sandbox then stays frozen.
@@ -63,7 +63,11 @@ impl Scheduler {
         let mut host = self.host_client(sandbox.host).await?;
         let answer = match fleet::within(SNAPSHOT_WAIT, host.snapshot(request)).await {
             Ok(answer) => answer,
-            Err(error) => return Err(self.explain(sandbox.team, &sandbox.id, error).await),
+            Err(error) => {
+                // Releasing it also stops a host that is still writing, at its next pin.
+                self.release(sandbox.team, id).await;
+                return Err(self.explain(sandbox.team, &sandbox.id, error).await);
+            }
         };
         let written = Written {
             root: Some(answer.root.parse().map_err(Error::internal)?),
