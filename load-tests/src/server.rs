@@ -49,6 +49,10 @@ impl Server {
         self.process.child.id()
     }
 
+    pub fn data_dir(&self) -> PathBuf {
+        self.process.data_dir()
+    }
+
     /// What marks this installation's namespaces.
     pub fn installation(&self) -> Result<String> {
         let text = fs::read(self.process.data_dir().join("installation.json"))?;

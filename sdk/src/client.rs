@@ -198,15 +198,23 @@ impl Call {
     }
 }
 
-async fn refusal(response: Response) -> Error {
-    #[derive(Deserialize)]
-    struct Refusal {
-        code: String,
-        message: String,
+/// The shape of every error.
+#[derive(Deserialize)]
+pub(crate) struct Refusal {
+    code: String,
+    message: String,
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { code, message }: Refusal) -> Self {
+        Self::Api { code, message }
     }
+}
+
+async fn refusal(response: Response) -> Error {
     let status = response.status();
-    match response.json().await {
-        Ok(Refusal { code, message }) => Error::Api { code, message },
+    match response.json::<Refusal>().await {
+        Ok(refusal) => refusal.into(),
         Err(_) => Error::Unexpected(format!("HTTP {status}")),
     }
 }

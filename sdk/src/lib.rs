@@ -29,6 +29,7 @@ mod pools;
 mod process;
 mod sandbox;
 mod secrets;
+mod state;
 
 pub use approvals::{Approval, ApprovalScope};
 pub use audit::{AuditFilter, AuditFormat, AuditRow, Verification};
@@ -42,3 +43,4 @@ pub use pools::Pool;
 pub use process::{Event, Input, Process, ProcessInput, TerminalSize};
 pub use sandbox::{Filter, NewSandbox, Sandbox, SandboxInfo};
 pub use secrets::{Secret, SecretChange};
+pub use state::{Keep, Snapshot};

@@ -26,6 +26,10 @@ pub struct NewSandbox {
     pub memory_mib: Option<u32>,
     /// `firecracker` or `gvisor`. A demand that cannot be met is an error.
     pub isolation: Option<String>,
+    /// `kill`, which is the default, `pause` or `pause_files`.
+    pub on_timeout: Option<String>,
+    /// A command, a file call or traffic to a port resumes it from a pause.
+    pub auto_resume: bool,
     /// Variables for every command.
     pub env: BTreeMap<String, String>,
     /// The caller's own labels, by which [`Client::list`] can filter.

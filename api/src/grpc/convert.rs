@@ -1,12 +1,15 @@
 //! Between gRPC's messages and what both of our APIs take and show.
 
+use berth_model::policy::NetworkRequest;
 use berth_proto::public as proto;
 
-use crate::public::create::CreateSandbox;
-use crate::public::views;
+use crate::public::create::{CreateSandbox, StrictNetwork};
+use crate::public::state::Forks;
+use crate::public::{ApiError, views};
 
 impl From<proto::CreateRequest> for CreateSandbox {
     fn from(request: proto::CreateRequest) -> Self {
+        let network = request.network.unwrap_or_default();
         Self {
             template: request.template,
             name: request.name,
@@ -14,10 +17,17 @@ impl From<proto::CreateRequest> for CreateSandbox {
             cpus: request.cpus,
             memory_mib: request.memory_mib,
             isolation: request.isolation,
+            on_timeout: request.on_timeout,
+            auto_resume: request.auto_resume,
             env: request.env.into_iter().collect(),
             metadata: request.metadata.into_iter().collect(),
             secrets: request.secrets,
-            network: Default::default(),
+            network: StrictNetwork(NetworkRequest {
+                allow_internet_access: network.allow_internet_access,
+                allow_out: network.allow_out,
+                deny_out: network.deny_out,
+                ..NetworkRequest::default()
+            }),
             identity_tokens: Default::default(),
         }
     }
@@ -116,6 +126,31 @@ impl From<views::Pool> for proto::Pool {
             template: pool.template,
             ready: pool.ready,
             target: pool.target,
+        }
+    }
+}
+
+impl From<views::Snapshot> for proto::Snapshot {
+    fn from(snapshot: views::Snapshot) -> Self {
+        Self {
+            id: snapshot.id,
+            sandbox: snapshot.sandbox,
+            has_memory: snapshot.has_memory,
+            bytes_stored: snapshot.bytes_stored,
+            created_unix_ms: snapshot.created_at.timestamp_millis(),
+        }
+    }
+}
+
+impl From<Forks> for proto::ForkResponse {
+    fn from(forks: Forks) -> Self {
+        let error = |error: ApiError| proto::Error {
+            code: error.code.to_string(),
+            message: error.message,
+        };
+        Self {
+            sandboxes: forks.sandboxes.into_iter().map(Into::into).collect(),
+            errors: forks.errors.into_iter().map(error).collect(),
         }
     }
 }

@@ -11,6 +11,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{exec, upload};
 use crate::guest::Guest;
+use crate::public::state::{CreateSnapshot, ForkSandbox, PauseSandbox, ResumeSandbox};
 use crate::public::{Api, ApiError, Result, command, files, views};
 
 type Answer<T> = std::result::Result<Response<T>, Status>;
@@ -97,6 +98,66 @@ impl Sandboxes for Api {
         let killed = self.scheduler.kill(&caller, &request.sandbox).await;
         killed.map_err(ApiError::from)?;
         answer(proto::KillResponse {})
+    }
+
+    async fn pause(&self, request: Request<proto::PauseRequest>) -> Answer<proto::Sandbox> {
+        let (
+            caller,
+            proto::PauseRequest {
+                sandbox,
+                files_only,
+            },
+        ) = self.accept(request).await?;
+        let request = PauseSandbox { files_only };
+        answer(self.pause_sandbox(&caller, &sandbox, request).await?)
+    }
+
+    async fn resume(&self, request: Request<proto::ResumeRequest>) -> Answer<proto::Sandbox> {
+        let (
+            caller,
+            proto::ResumeRequest {
+                sandbox,
+                timeout_seconds,
+                files_only,
+            },
+        ) = self.accept(request).await?;
+        let request = ResumeSandbox {
+            timeout_seconds,
+            files_only,
+        };
+        answer(self.resume_sandbox(&caller, &sandbox, request).await?)
+    }
+
+    async fn fork(&self, request: Request<proto::ForkRequest>) -> Answer<proto::ForkResponse> {
+        let (
+            caller,
+            proto::ForkRequest {
+                sandbox,
+                count,
+                timeout_seconds,
+            },
+        ) = self.accept(request).await?;
+        let request = ForkSandbox {
+            count,
+            timeout_seconds,
+        };
+        answer(self.fork_sandbox(&caller, &sandbox, request).await?)
+    }
+
+    async fn create_snapshot(
+        &self,
+        request: Request<proto::CreateSnapshotRequest>,
+    ) -> Answer<proto::Snapshot> {
+        let (
+            caller,
+            proto::CreateSnapshotRequest {
+                sandbox,
+                name,
+                files_only,
+            },
+        ) = self.accept(request).await?;
+        let request = CreateSnapshot { name, files_only };
+        answer(self.snapshot_sandbox(&caller, &sandbox, request).await?)
     }
 
     async fn exec(

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use berth_model::limits::{quoted, timeout_from_seconds};
 use berth_model::policy::NetworkRequest;
-use berth_model::{Access, Caller, IdentityTokenSpec, Isolation, Pairs, Settings};
+use berth_model::{Access, Caller, IdentityTokenSpec, Isolation, OnTimeout, Pairs, Settings};
 use berth_scheduler::NewSandbox;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -27,6 +27,11 @@ pub(crate) struct CreateSandbox {
     pub memory_mib: Option<u32>,
     /// The weakest isolation to accept: `gvisor` or `firecracker`.
     pub isolation: Option<String>,
+    /// `kill`, which is the default, `pause` or `pause_files`.
+    pub on_timeout: Option<String>,
+    /// A command, a file call or traffic to a port resumes it from a pause.
+    #[serde(default)]
+    pub auto_resume: bool,
     /// Variables for every command.
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, String>)]
@@ -51,7 +56,7 @@ pub(crate) struct CreateSandbox {
 /// A network request without unknown fields, since a misspelt restriction must not pass for none.
 #[derive(Default, Deserialize)]
 #[serde(try_from = "NetworkFields")]
-pub(crate) struct StrictNetwork(NetworkRequest);
+pub(crate) struct StrictNetwork(pub NetworkRequest);
 
 #[derive(Deserialize)]
 struct NetworkFields {
@@ -89,6 +94,9 @@ impl Api {
         idempotency_key: Option<String>,
     ) -> Result<views::Sandbox> {
         let isolation = request.isolation.map(|word| word.parse::<Isolation>());
+        let on_timeout = request
+            .on_timeout
+            .map_or(Ok(OnTimeout::Kill), |word| word.parse());
         let new = NewSandbox {
             template: request.template,
             name: request.name,
@@ -104,6 +112,8 @@ impl Api {
                 min_isolation: isolation
                     .transpose()
                     .map_err(berth_scheduler::Error::from)?,
+                on_timeout: on_timeout.map_err(berth_scheduler::Error::from)?,
+                auto_resume: request.auto_resume,
                 ..Settings::default()
             },
             access: Access {

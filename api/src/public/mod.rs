@@ -4,6 +4,7 @@ pub(crate) mod command;
 pub(crate) mod create;
 mod error;
 pub(crate) mod files;
+pub(crate) mod state;
 pub(crate) mod views;
 
 use axum::extract::FromRef;

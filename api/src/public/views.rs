@@ -189,3 +189,27 @@ impl From<berth_scheduler::Pool> for Pool {
         }
     }
 }
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct Snapshot {
+    /// Serves as the `template` of a create.
+    pub id: String,
+    /// The ID of the sandbox that it was taken of.
+    pub sandbox: Option<String>,
+    pub has_memory: bool,
+    /// What it added to the store, beyond what it shares with others.
+    pub bytes_stored: u64,
+    pub created_at: DateTime<Utc>,
+}
+
+impl From<berth_model::template::Version> for Snapshot {
+    fn from(version: berth_model::template::Version) -> Self {
+        Self {
+            id: version.reference(),
+            sandbox: version.source_sandbox.map(|id| id.to_string()),
+            has_memory: version.has_memory,
+            bytes_stored: version.bytes_stored,
+            created_at: version.created_at,
+        }
+    }
+}

@@ -12,6 +12,7 @@ mod policy;
 mod pools;
 mod sandboxes;
 mod secrets;
+mod state;
 
 use axum::Router;
 use axum::extract::OriginalUri;
@@ -32,6 +33,7 @@ const PREFIX: &str = "/berth/v1";
 pub(crate) fn router(api: Api) -> Router {
     let (routes, declared) = OpenApiRouter::new()
         .merge(sandboxes::routes())
+        .merge(state::routes())
         .merge(exec::routes())
         .merge(files::routes())
         .merge(observe::routes())

@@ -10,6 +10,7 @@ mod policy;
 mod pool;
 mod sandboxes;
 mod secret;
+mod state;
 mod terminal;
 mod values;
 
@@ -37,8 +38,17 @@ pub enum Command {
     Logs(logs::Logs),
     /// List the ports on which a sandbox listens
     Ports(sandboxes::Ports),
+    /// Pause a sandbox, keeping its files, memory and processes
+    Stop(state::Stop),
+    /// Resume a paused sandbox
+    Start(state::Start),
+    /// Start copies of a running sandbox and print their IDs
+    Fork(state::Fork),
     /// End sandboxes and discard their files
     Rm(sandboxes::Remove),
+    /// Take, list or remove snapshots
+    #[command(subcommand)]
+    Snapshot(state::Snapshot),
     /// Show or size the pools of ready sandboxes
     #[command(subcommand)]
     Pool(pool::Pool),
@@ -78,7 +88,11 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Cp(copy) => copy.run(&client()?, output).await?,
         Command::Logs(logs) => logs.run(&client()?, output).await?,
         Command::Ports(ports) => ports.run(&client()?, output).await?,
+        Command::Stop(stop) => stop.run(&client()?, output).await?,
+        Command::Start(start) => start.run(&client()?, output).await?,
+        Command::Fork(fork) => return fork.run(&client()?, output).await,
         Command::Rm(remove) => return remove.run(&client()?, output).await,
+        Command::Snapshot(snapshot) => snapshot.run(&client()?, output).await?,
         Command::Pool(pool) => pool.run(&client()?, output).await?,
         Command::Policy(policy) => policy.run(&client()?, output).await?,
         Command::Secret(secret) => secret.run(&client()?, output).await?,

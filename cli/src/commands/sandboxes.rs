@@ -33,6 +33,12 @@ pub struct Create {
     /// Fail unless it gets this isolation
     #[arg(long, value_parser = ["firecracker", "gvisor"])]
     isolation: Option<String>,
+    /// What happens when its time is up [default: kill]
+    #[arg(long, value_name = "ACTION", value_parser = ["kill", "pause", "pause_files"])]
+    on_timeout: Option<String>,
+    /// Let a command, a file call or traffic to a port resume it from a pause
+    #[arg(long)]
+    auto_resume: bool,
     /// Set a variable for every command
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_pair)]
     env: Vec<(String, String)>,
@@ -62,6 +68,8 @@ impl Create {
             cpus: self.cpus,
             memory_mib: self.memory,
             isolation: self.isolation,
+            on_timeout: self.on_timeout,
+            auto_resume: self.auto_resume,
             env: self.env.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
             secrets: self.secrets,
@@ -118,7 +126,10 @@ impl List {
                 info.cpus.to_string(),
                 format!("{}M", info.memory_mib),
                 show_duration(now - info.created_at),
-                show_duration(info.expires_at - now),
+                match info.state.as_str() {
+                    "paused" => ABSENT.into(),
+                    _ => show_duration(info.expires_at - now),
+                },
             ]
         })
     }

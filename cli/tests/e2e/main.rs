@@ -2,5 +2,9 @@
 
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
+mod commands;
+mod grpc;
 mod harness;
+mod rest;
 mod server;
+mod state_commands;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::milliseconds;
 use crate::Options;
 use crate::e2b::Sandbox;
 use crate::report::{Figure, Target, median};
@@ -112,8 +113,4 @@ impl Case {
 async fn quiet(server: &Server) -> Result<()> {
     tokio::time::sleep(SETTLE).await;
     server.pools_are_full().await
-}
-
-fn milliseconds(since: Instant) -> f64 {
-    since.elapsed().as_secs_f64() * 1000.0
 }

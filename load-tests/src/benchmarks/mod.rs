@@ -1,8 +1,12 @@
 //! The list of benchmarks. To add one, write a module that returns figures and name it here.
 
+mod bare_runtime;
 mod create;
 mod gateway;
+mod pause;
 mod transfer;
+
+use std::time::Instant;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -20,6 +24,8 @@ pub enum Benchmark {
     Transfer,
     /// A download through the gateway, against plain TCP
     Gateway,
+    /// What a pause stores, its time against the bare runtime's, and the cost of forks
+    Pause,
 }
 
 impl Benchmark {
@@ -27,6 +33,7 @@ impl Benchmark {
         match self {
             Self::Create => create::run(options).await,
             Self::Transfer => transfer::run(options).await,
+            Self::Pause => pause::run(options).await,
             Self::Gateway => gateway::run(options).await,
         }
     }
@@ -34,4 +41,8 @@ impl Benchmark {
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
+}
+
+fn milliseconds(since: Instant) -> f64 {
+    since.elapsed().as_secs_f64() * 1000.0
 }
