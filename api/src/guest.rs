@@ -26,6 +26,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 const ANSWER_WAIT: Duration = Duration::from_secs(300);
 const MAX_GATHERED_ITEMS: usize = 100_000;
 const MAX_GATHERED_BYTES: usize = 32 << 20;
+const MAX_ERROR_CHARS: usize = 8192;
 const TUNNEL_BUFFER_BYTES: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -281,7 +282,7 @@ impl Stream for Answers {
                 Some(Body::End(_)) => None,
                 Some(Body::Error(error)) => Some(Err(GuestError::Guest {
                     code: error.code(),
-                    message: error.message,
+                    message: error.message.chars().take(MAX_ERROR_CHARS).collect(),
                 })),
                 Some(body) => Some(Ok(body)),
             },

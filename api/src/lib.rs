@@ -78,9 +78,12 @@ fn control_plane(
 }
 
 async fn readiness(State(scheduler): State<Scheduler>) -> (StatusCode, &'static str) {
-    match scheduler.ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "no host is ready\n"),
+    if !scheduler.ready() {
+        (StatusCode::SERVICE_UNAVAILABLE, "no host is ready\n")
+    } else if scheduler.store().ping().await.is_err() {
+        (StatusCode::SERVICE_UNAVAILABLE, "the database is down\n")
+    } else {
+        (StatusCode::OK, "ready\n")
     }
 }
 

@@ -33,6 +33,12 @@ pub(crate) fn masked_host(mask: &str, port: u16) -> Option<HeaderValue> {
     host.as_str().parse().ok().filter(|_| plain)
 }
 
+/// After any other upgrade, such as h2c, requests would go on without passing the guard.
+pub(super) fn wants_websocket(headers: &HeaderMap) -> bool {
+    let upgrade = headers.get(header::UPGRADE);
+    upgrade.is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"))
+}
+
 pub(super) fn prepare_request(request: &mut Request, route: &Route, target: &Target) {
     let asked_host = target::host(request).and_then(|host| HeaderValue::from_str(host).ok());
     let asked_host = asked_host.unwrap_or(HeaderValue::from_static("localhost"));
@@ -41,10 +47,7 @@ pub(super) fn prepare_request(request: &mut Request, route: &Route, target: &Tar
     *request.version_mut() = Version::HTTP_11;
 
     let headers = request.headers_mut();
-    // After any other upgrade, such as h2c, requests would go on without passing the guard.
-    let upgrade = headers.get(header::UPGRADE);
-    let websocket = upgrade.is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
-    remove_hop_by_hop(headers, websocket);
+    remove_hop_by_hop(headers, wants_websocket(headers));
     remove_credentials(headers, route);
     join_cookies(headers);
 

@@ -65,6 +65,7 @@ impl Proxy {
         let route = route.map_err(ApiError::unreachable)?;
         let actor = admit(&route, port, request.headers())?;
         let client_upgrade = request.extensions_mut().remove::<OnUpgrade>();
+        let client_upgrade = client_upgrade.filter(|_| headers::wants_websocket(request.headers()));
         headers::prepare_request(&mut request, &route, target);
 
         let speaks_tls = route.ingress.https_ports.contains(&port);

@@ -6,5 +6,6 @@ mod commands;
 mod grpc;
 mod harness;
 mod rest;
+mod sandbox_domain;
 mod server;
 mod state_commands;

@@ -1,8 +1,10 @@
 //! Creating a sandbox. Both of E2B's versions take the same body.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::State;
-use berth_model::{Pairs, Settings};
+use berth_model::{Access, IdentityTokenSpec, Pairs, Settings};
 use berth_scheduler::NewSandbox;
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
@@ -29,13 +31,18 @@ pub(super) struct CreateRequest {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
-    iam: Option<IgnoredAny>,
+    iam: Option<Iam>,
     volume_mounts: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Deserialize)]
 struct AutoResume {
     enabled: bool,
+}
+
+#[derive(Deserialize)]
+struct Iam {
+    tokens: Option<BTreeMap<String, IdentityTokenSpec>>,
 }
 
 impl CreateRequest {
@@ -49,7 +56,6 @@ impl CreateRequest {
             ),
             (resumes, "pausing a sandbox (autoResume)"),
             (mounts, "volumes (volumeMounts)"),
-            (self.iam.is_some(), "identity tokens (iam)"),
         ];
         match asked.into_iter().find(|(asked, _)| *asked) {
             Some((_, feature)) => Err(ApiError::unsupported(feature)),
@@ -70,7 +76,6 @@ pub(super) async fn create(
         .transpose()
         .map_err(|_| ApiError::invalid("the Idempotency-Key header must be ASCII"))?;
     let network = request.network.unwrap_or_default();
-    let _ = request.allow_internet_access;
     let new = NewSandbox {
         template: Some(request.template),
         timeout: request.timeout.map(sandbox::lifetime).transpose()?,
@@ -79,6 +84,11 @@ pub(super) async fn create(
         settings: Settings {
             ingress: network.ingress()?,
             ..Settings::default()
+        },
+        access: Access {
+            network: network.egress(request.allow_internet_access)?,
+            identity_tokens: request.iam.and_then(|iam| iam.tokens).unwrap_or_default(),
+            ..Access::default()
         },
         idempotency_key: idempotency_key.map(str::to_owned),
         ..NewSandbox::default()

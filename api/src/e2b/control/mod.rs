@@ -4,12 +4,13 @@ mod create;
 mod list;
 mod network;
 mod sandbox;
+mod secrets;
 mod telemetry;
 mod view;
 
 use axum::Router;
 use axum::extract::FromRef;
-use axum::routing::{any, get, post};
+use axum::routing::{any, get, post, put};
 use berth_scheduler::Scheduler;
 
 use super::ApiError;
@@ -17,7 +18,7 @@ use super::extract::Key;
 use crate::ApiConfig;
 
 /// Routes that clients call and Berth refuses by name. To serve one, move it into [`router`].
-const UNSUPPORTED: [(&str, &[&str]); 7] = [
+const UNSUPPORTED: [(&str, &[&str]); 5] = [
     (
         "pausing a sandbox",
         &["/sandboxes/{id}/pause", "/sandboxes/{id}/resume"],
@@ -37,8 +38,6 @@ const UNSUPPORTED: [(&str, &[&str]); 7] = [
             "/v3/templates",
         ],
     ),
-    ("changing a sandbox's network", &["/sandboxes/{id}/network"]),
-    ("secrets", &["/secrets", "/secrets/{*rest}"]),
 ];
 
 #[derive(Clone)]
@@ -66,6 +65,14 @@ pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
         .route("/sandboxes/{id}/timeout", post(sandbox::set_timeout))
         .route("/sandboxes/{id}/metrics", get(telemetry::metrics))
         .route("/sandboxes/{id}/logs", get(telemetry::logs))
+        .route("/sandboxes/{id}/network", put(network::replace))
+        .route("/secrets", post(secrets::create).get(secrets::list))
+        .route(
+            "/secrets/{id}",
+            get(secrets::inspect)
+                .post(secrets::update)
+                .delete(secrets::remove),
+        )
         .method_not_allowed_fallback(super::wrong_method);
     for (feature, paths) in UNSUPPORTED {
         for path in paths {

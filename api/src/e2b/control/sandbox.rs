@@ -26,10 +26,11 @@ pub(super) async fn inspect(
     Name(id): Name,
 ) -> Result<Json<Detail>, ApiError> {
     let sandbox = control.scheduler.get(&caller, &id).await?;
+    let egress = control.scheduler.network(&caller, &id).await?;
     // The token runs commands, so somebody who may only look does not get it.
     let route = control.scheduler.access(&caller, &id).await.ok();
     let token = route.map(|route| route.tokens.access);
-    Ok(Json(Detail::new(&control, &sandbox, token)))
+    Ok(Json(Detail::new(&control, &sandbox, egress, token)))
 }
 
 pub(super) async fn kill(

@@ -1,5 +1,6 @@
 //! The three forms in which E2B's clients read a sandbox. Python needs every field not optional here.
 
+use berth_model::policy::NetworkRequest;
 use berth_model::{OnTimeout, Pairs, Sandbox, SandboxId, State};
 use chrono::{DateTime, Utc};
 use serde::Serialize;
@@ -102,6 +103,7 @@ pub(super) struct Detail {
     envd_access_token: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     domain: Option<String>,
+    allow_internet_access: Option<bool>,
     network: Network,
     lifecycle: Lifecycle,
 }
@@ -114,7 +116,12 @@ struct Lifecycle {
 }
 
 impl Detail {
-    pub fn new(control: &Control, sandbox: &Sandbox, envd_access_token: Option<String>) -> Self {
+    pub fn new(
+        control: &Control,
+        sandbox: &Sandbox,
+        mut egress: NetworkRequest,
+        envd_access_token: Option<String>,
+    ) -> Self {
         let settings = &sandbox.settings;
         let on_timeout = match settings.on_timeout {
             OnTimeout::Kill => "kill",
@@ -124,7 +131,8 @@ impl Detail {
             listed: sandbox.into(),
             envd_access_token,
             domain: control.sandbox_domain.clone(),
-            network: Network::describing(&settings.ingress),
+            allow_internet_access: egress.allow_internet_access.take(),
+            network: Network::describing(&settings.ingress, egress),
             lifecycle: Lifecycle {
                 on_timeout,
                 auto_resume: settings.auto_resume,
