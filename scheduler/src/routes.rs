@@ -4,11 +4,11 @@
 
 use std::time::Duration;
 
-use berth_model::{Caller, Sandbox, SandboxId, State};
+use berth_model::{Caller, Ingress, Sandbox, SandboxId, State};
 use berth_store::{StoredRoute, Wakeup};
 
 use crate::cache::Ticket;
-use crate::{Error, Route, Scheduler};
+use crate::{Error, Route, Scheduler, Tokens};
 
 pub(crate) const ROUTE_CACHE_TIME: Duration = Duration::from_secs(2);
 
@@ -28,13 +28,25 @@ impl Scheduler {
 
     /// For traffic that carries a sandbox's token in place of a key. The caller checks the token.
     pub async fn route(&self, id: &SandboxId) -> Result<Route, Error> {
+        self.route_or_wake(id, |_, _| false).await
+    }
+
+    /// Like [`Self::route`], but traffic that is `welcome` wakes a sandbox that asked for it.
+    pub async fn route_or_wake(
+        &self,
+        id: &SandboxId,
+        welcome: impl FnOnce(&Tokens, &Ingress) -> bool,
+    ) -> Result<Route, Error> {
         if let Some(route) = self.known_route(id).await {
             return Ok(route);
         }
         let ticket = self.0.routes.ticket();
         let sandbox = self.store().sandbox_of_any_team(id).await?;
-        let sandbox = sandbox.ok_or_else(|| Error::no_sandbox(id.as_str()))?;
-        self.remember_route(ticket, &self.wake_on_traffic(sandbox).await?)
+        let mut sandbox = sandbox.ok_or_else(|| Error::no_sandbox(id.as_str()))?;
+        if welcome(&self.tokens(id), &sandbox.settings.ingress) {
+            sandbox = self.wake_on_traffic(sandbox).await?;
+        }
+        self.remember_route(ticket, &sandbox)
     }
 
     /// Of every team, the newest first.

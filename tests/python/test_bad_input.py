@@ -29,7 +29,11 @@ def test_a_wrong_or_missing_key_is_refused(http: httpx.Client) -> None:
         ({"envVars": {"A": "x" * (8 << 20)}}, 413, "limit"),
         ({"network": {"maskRequestHost": "a\r\nb: c"}}, 400, "maskRequestHost"),
         ({"network": {"httpsPorts": [70000]}}, 400, "httpsPorts"),
-        ({"autoPause": True}, 501, "autoPause"),
+        (
+            {"autoPause": True, "autoPauseMemory": False, "autoResume": {"enabled": True}},
+            400,
+            "autoResume",
+        ),
         ({"volumeMounts": [{"name": "data", "path": "/data"}]}, 501, "volumes"),
     ],
 )
@@ -62,6 +66,7 @@ def test_a_malformed_body_is_refused(api: httpx.Client, body: bytes) -> None:
         ("PUT", "/v2/sandboxes", 405, "PUT"),
         ("GET", "/no/such/route", 404, "/no/such/route"),
         ("POST", "/volumes", 501, "volumes"),
+        ("POST", "/v3/templates", 501, "templates"),
     ],
 )
 def test_a_bad_request_names_its_cause(
@@ -78,10 +83,7 @@ def test_a_negative_timeout_leaves_the_deadline(sandbox: Sandbox, api: httpx.Cli
     assert sandbox.get_info().end_at == deadline
 
 
-def test_what_is_not_supported_says_so(sandbox: Sandbox) -> None:
-    for operation in (sandbox.pause, sandbox.fork, sandbox.create_snapshot):
-        with pytest.raises(SandboxException, match="does not support"):
-            operation()
+def test_asking_for_mcp_names_the_missing_template() -> None:
     with pytest.raises(SandboxException, match="mcp-gateway"):
         Sandbox.create(mcp={"duckduckgo": {}})
 

@@ -75,7 +75,10 @@ def test_a_proxys_password_is_not_shown(new_sandbox: SandboxFactory, api: httpx.
         ({"denyOut": ["api.example.test"]}, "denyOut"),
         ({"allowOut": ["not a host"]}, "allowOut"),
         ({"rules": {"a.test": [{"transform": {"headers": {"A": "b\r\nC: d"}}}]}}, "line break"),
-        ({"rules": {"a.test": [{"transform": {"headers": {"A": "${e2b.identity.tokens.x}"}}}]}}, "declared"),
+        (
+            {"rules": {"a.test": [{"transform": {"headers": {"A": "${e2b.identity.tokens.x}"}}}]}},
+            "declared",
+        ),
     ],
 )
 def test_a_bad_network_is_refused_at_creation_and_later(

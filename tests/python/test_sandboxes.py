@@ -36,7 +36,7 @@ def test_connect_only_extends_and_set_timeout_also_shortens(new_sandbox: Sandbox
     sandbox.set_timeout(1)
     eventually(lambda: not sandbox.is_running())
     eventually(lambda: not Sandbox.kill(sandbox.sandbox_id))
-    with pytest.raises(NotFoundException, match="has ended"):
+    with pytest.raises(NotFoundException):
         sandbox.get_info()
 
 

@@ -6,7 +6,7 @@ use axum::response::{IntoResponse, Response};
 use berth_proto::guest::ErrorCode;
 use berth_scheduler::{Error, ErrorKind};
 use http::StatusCode;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::guest::GuestError;
 use crate::target::TargetError;
@@ -14,21 +14,19 @@ use crate::target::TargetError;
 const SANDBOX_NOT_FOUND: &str = "The sandbox was not found";
 const PORT_NOT_OPEN: &str = "The sandbox is running but the port is not open";
 
-#[derive(Debug)]
+#[derive(Debug, Serialize)]
 pub(crate) struct ApiError {
+    #[serde(rename = "code", serialize_with = "as_number")]
     pub status: StatusCode,
     pub message: String,
+    #[serde(rename = "sandboxId", skip_serializing_if = "Option::is_none")]
     sandbox: Option<String>,
+    #[serde(skip)]
     worth_retrying: bool,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ErrorBody {
-    code: u16,
-    message: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sandbox_id: Option<String>,
+fn as_number<S: Serializer>(status: &StatusCode, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u16(status.as_u16())
 }
 
 impl ApiError {
@@ -141,15 +139,10 @@ impl From<TargetError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let body = Json(ErrorBody {
-            code: self.status.as_u16(),
-            message: self.message,
-            sandbox_id: self.sandbox,
-        });
         let advice = match self.worth_retrying {
             true => ("retry-after", "1"),
             false => ("should-retry", "false"),
         };
-        (self.status, [advice], body).into_response()
+        (self.status, [advice], Json(self)).into_response()
     }
 }

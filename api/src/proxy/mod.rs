@@ -8,8 +8,9 @@ mod tls;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
+use berth_model::Ingress;
 use berth_proto::wire::AGENT_PORT;
-use berth_scheduler::{Route, Scheduler};
+use berth_scheduler::{Scheduler, Tokens};
 use http::{HeaderMap, Method, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -61,9 +62,11 @@ impl Proxy {
             let message = "the port proxy carries HTTP and WebSockets, not CONNECT";
             return Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message));
         }
-        let route = self.scheduler.route(&target.sandbox).await;
+        let headers = request.headers();
+        let welcome = |tokens: &_, ingress: &_| admit(tokens, ingress, port, headers).is_ok();
+        let route = self.scheduler.route_or_wake(&target.sandbox, welcome).await;
         let route = route.map_err(ApiError::unreachable)?;
-        let actor = admit(&route, port, request.headers())?;
+        let actor = admit(&route.tokens, &route.ingress, port, headers)?;
         let client_upgrade = request.extensions_mut().remove::<OnUpgrade>();
         let client_upgrade = client_upgrade.filter(|_| headers::wants_websocket(request.headers()));
         headers::prepare_request(&mut request, &route, target);
@@ -100,15 +103,20 @@ impl Proxy {
 }
 
 /// Gives the actor for the audit trail.
-fn admit(route: &Route, port: u16, headers: &HeaderMap) -> Result<&'static str, ApiError> {
+fn admit(
+    tokens: &Tokens,
+    ingress: &Ingress,
+    port: u16,
+    headers: &HeaderMap,
+) -> Result<&'static str, ApiError> {
     let forbid = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
     if port == AGENT_PORT {
         forbid(format!("port {port} is reserved for the sandbox's agent"))
-    } else if carries(headers, TRAFFIC_TOKEN, &route.tokens.traffic) {
+    } else if carries(headers, TRAFFIC_TOKEN, &tokens.traffic) {
         Ok("token:traffic")
-    } else if carries(headers, ACCESS_TOKEN, &route.tokens.access) {
+    } else if carries(headers, ACCESS_TOKEN, &tokens.access) {
         Ok("token:access")
-    } else if route.ingress.private_ports || port == INTERPRETER_PORT {
+    } else if ingress.private_ports || port == INTERPRETER_PORT {
         forbid(format!(
             "port {port} needs the sandbox's E2B-Traffic-Access-Token header"
         ))

@@ -7,6 +7,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::{StreamExt, future};
 use rustls::client::Resumption;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
@@ -14,8 +15,9 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
+use tokio_util::io::{ReaderStream, StreamReader};
 
+const RECORD_BYTES: usize = 16 << 10;
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 
 pub(super) struct GuestTls(TlsConnector);
@@ -36,9 +38,16 @@ impl GuestTls {
     pub async fn connect<C: AsyncRead + AsyncWrite + Unpin>(
         &self,
         connection: C,
-    ) -> io::Result<TlsStream<C>> {
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Unpin + use<C>> {
         let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
-        tokio::time::timeout(HANDSHAKE_WAIT, self.0.connect(name, connection)).await?
+        let handshake = tokio::time::timeout(HANDSHAKE_WAIT, self.0.connect(name, connection));
+        let (reader, writer) = tokio::io::split(handshake.await??);
+        // Many servers close without TLS's own goodbye. A sandbox that dies is a different error.
+        let reader = ReaderStream::with_capacity(reader, RECORD_BYTES).take_while(|read| {
+            let error = read.as_ref().err().map(io::Error::kind);
+            future::ready(error != Some(io::ErrorKind::UnexpectedEof))
+        });
+        Ok(tokio::io::join(StreamReader::new(reader), writer))
     }
 }
 

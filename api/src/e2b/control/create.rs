@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::State;
-use berth_model::{Access, IdentityTokenSpec, Pairs, Settings};
+use berth_model::{Access, IdentityTokenSpec, OnTimeout, Pairs, Settings};
 use berth_scheduler::NewSandbox;
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
@@ -27,6 +27,7 @@ pub(super) struct CreateRequest {
     metadata: Option<Pairs>,
     env_vars: Option<Pairs>,
     auto_pause: Option<bool>,
+    auto_pause_memory: Option<bool>,
     auto_resume: Option<AutoResume>,
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
@@ -46,21 +47,24 @@ struct Iam {
 }
 
 impl CreateRequest {
-    fn refuse_unsupported(&self) -> Result<(), ApiError> {
-        let resumes = self.auto_resume.as_ref().is_some_and(|it| it.enabled);
-        let mounts = self.volume_mounts.as_ref().is_some_and(|it| !it.is_empty());
-        let asked = [
-            (
-                self.auto_pause == Some(true),
-                "pausing a sandbox (autoPause)",
-            ),
-            (resumes, "pausing a sandbox (autoResume)"),
-            (mounts, "volumes (volumeMounts)"),
-        ];
-        match asked.into_iter().find(|(asked, _)| *asked) {
-            Some((_, feature)) => Err(ApiError::unsupported(feature)),
-            None => Ok(()),
+    fn settings(&self) -> Result<Settings, ApiError> {
+        let on_timeout = match (self.auto_pause, self.auto_pause_memory) {
+            (Some(true), Some(false)) => OnTimeout::PauseFiles,
+            (Some(true), _) => OnTimeout::Pause,
+            _ => OnTimeout::Kill,
+        };
+        let auto_resume = self.auto_resume.as_ref().is_some_and(|it| it.enabled);
+        if auto_resume && on_timeout == OnTimeout::PauseFiles {
+            let message = "autoResume needs autoPauseMemory: traffic never boots a sandbox";
+            return Err(ApiError::invalid(message));
         }
+        let ingress = self.network.as_ref().map(Network::ingress).transpose()?;
+        Ok(Settings {
+            on_timeout,
+            auto_resume,
+            ingress: ingress.unwrap_or_default(),
+            ..Settings::default()
+        })
     }
 }
 
@@ -70,7 +74,14 @@ pub(super) async fn create(
     headers: HeaderMap,
     Payload(request): Payload<CreateRequest>,
 ) -> Result<(StatusCode, Json<Handle>), ApiError> {
-    request.refuse_unsupported()?;
+    if request
+        .volume_mounts
+        .as_ref()
+        .is_some_and(|it| !it.is_empty())
+    {
+        return Err(ApiError::unsupported("volumes (volumeMounts)"));
+    }
+    let settings = request.settings()?;
     let idempotency_key = headers.get("idempotency-key").map(|key| key.to_str());
     let idempotency_key = idempotency_key
         .transpose()
@@ -81,10 +92,7 @@ pub(super) async fn create(
         timeout: request.timeout.map(sandbox::lifetime).transpose()?,
         metadata: request.metadata.unwrap_or_default(),
         env: request.env_vars.unwrap_or_default(),
-        settings: Settings {
-            ingress: network.ingress()?,
-            ..Settings::default()
-        },
+        settings,
         access: Access {
             network: network.egress(request.allow_internet_access)?,
             identity_tokens: request.iam.and_then(|iam| iam.tokens).unwrap_or_default(),

@@ -5,12 +5,13 @@ mod list;
 mod network;
 mod sandbox;
 mod secrets;
+mod snapshots;
 mod telemetry;
 mod view;
 
 use axum::Router;
 use axum::extract::FromRef;
-use axum::routing::{any, get, post, put};
+use axum::routing::{any, delete, get, post, put};
 use berth_scheduler::Scheduler;
 
 use super::ApiError;
@@ -18,13 +19,7 @@ use super::extract::Key;
 use crate::ApiConfig;
 
 /// Routes that clients call and Berth refuses by name. To serve one, move it into [`router`].
-const UNSUPPORTED: [(&str, &[&str]); 5] = [
-    (
-        "pausing a sandbox",
-        &["/sandboxes/{id}/pause", "/sandboxes/{id}/resume"],
-    ),
-    ("forking a sandbox", &["/sandboxes/{id}/fork"]),
-    ("snapshots", &["/sandboxes/{id}/snapshots", "/snapshots"]),
+const UNSUPPORTED: [(&str, &[&str]); 2] = [
     (
         "volumes",
         &["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"],
@@ -33,7 +28,8 @@ const UNSUPPORTED: [(&str, &[&str]); 5] = [
         "building or managing templates",
         &[
             "/templates",
-            "/templates/{*rest}",
+            "/templates/tags",
+            "/templates/{id}/{*rest}",
             "/v2/templates/{*rest}",
             "/v3/templates",
         ],
@@ -66,6 +62,11 @@ pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
         .route("/sandboxes/{id}/metrics", get(telemetry::metrics))
         .route("/sandboxes/{id}/logs", get(telemetry::logs))
         .route("/sandboxes/{id}/network", put(network::replace))
+        .route("/sandboxes/{id}/pause", post(snapshots::pause))
+        .route("/sandboxes/{id}/fork", post(snapshots::fork))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::take))
+        .route("/snapshots", get(snapshots::list))
+        .route("/templates/{id}", delete(snapshots::remove))
         .route("/secrets", post(secrets::create).get(secrets::list))
         .route(
             "/secrets/{id}",

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use berth_model::limits::timeout_from_seconds;
-use berth_scheduler::Error;
+use berth_scheduler::{Error, Resume};
 use http::StatusCode;
 use serde::Deserialize;
 
@@ -25,12 +25,7 @@ pub(super) async fn inspect(
     Key(caller): Key,
     Name(id): Name,
 ) -> Result<Json<Detail>, ApiError> {
-    let sandbox = control.scheduler.get(&caller, &id).await?;
-    let egress = control.scheduler.network(&caller, &id).await?;
-    // The token runs commands, so somebody who may only look does not get it.
-    let route = control.scheduler.access(&caller, &id).await.ok();
-    let token = route.map(|route| route.tokens.access);
-    Ok(Json(Detail::new(&control, &sandbox, egress, token)))
+    Ok(Json(Detail::load(&control, &caller, &id).await?))
 }
 
 pub(super) async fn kill(
@@ -45,6 +40,7 @@ pub(super) async fn kill(
 #[derive(Deserialize)]
 pub(super) struct ConnectRequest {
     timeout: Option<i64>,
+    memory: Option<bool>,
 }
 
 pub(super) async fn connect(
@@ -54,8 +50,11 @@ pub(super) async fn connect(
     Payload(request): Payload<ConnectRequest>,
 ) -> Result<(StatusCode, Json<Handle>), ApiError> {
     let at_least = lifetime(request.timeout.unwrap_or(DEFAULT_CONNECT_SECONDS))?;
-    let connected = control.scheduler.connect(&caller, &id, Some(at_least));
-    let connected = connected.await?;
+    let resume = Resume {
+        timeout: Some(at_least),
+        cold: request.memory == Some(false),
+    };
+    let connected = control.scheduler.resume(&caller, &id, resume).await?;
     let status = match connected.resumed {
         true => StatusCode::CREATED,
         false => StatusCode::OK,

@@ -1,7 +1,7 @@
 //! The three forms in which E2B's clients read a sandbox. Python needs every field not optional here.
 
-use berth_model::policy::NetworkRequest;
-use berth_model::{OnTimeout, Pairs, Sandbox, SandboxId, State};
+use berth_model::{Caller, OnTimeout, Pairs, Role, Sandbox, SandboxId, State};
+use berth_scheduler::Error;
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
@@ -106,6 +106,8 @@ pub(super) struct Detail {
     allow_internet_access: Option<bool>,
     network: Network,
     lifecycle: Lifecycle,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pause_mode: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -116,20 +118,21 @@ struct Lifecycle {
 }
 
 impl Detail {
-    pub fn new(
-        control: &Control,
-        sandbox: &Sandbox,
-        mut egress: NetworkRequest,
-        envd_access_token: Option<String>,
-    ) -> Self {
+    pub async fn load(control: &Control, caller: &Caller, id: &str) -> Result<Self, Error> {
+        let scheduler = &control.scheduler;
+        let sandbox = &scheduler.get(caller, id).await?;
+        let mut egress = scheduler.network(caller, id).await?;
+        let kept_memory = scheduler.paused_with_memory(sandbox).await?;
+        // The token runs commands, so somebody who may only look does not get it.
+        let may_act = caller.person != Some(Role::Viewer);
         let settings = &sandbox.settings;
         let on_timeout = match settings.on_timeout {
             OnTimeout::Kill => "kill",
             OnTimeout::Pause | OnTimeout::PauseFiles => "pause",
         };
-        Self {
+        Ok(Self {
             listed: sandbox.into(),
-            envd_access_token,
+            envd_access_token: may_act.then(|| scheduler.tokens(&sandbox.id).access),
             domain: control.sandbox_domain.clone(),
             allow_internet_access: egress.allow_internet_access.take(),
             network: Network::describing(&settings.ingress, egress),
@@ -137,6 +140,7 @@ impl Detail {
                 on_timeout,
                 auto_resume: settings.auto_resume,
             },
-        }
+            pause_mode: kept_memory.map(|kept| if kept { "full" } else { "filesystem" }),
+        })
     }
 }

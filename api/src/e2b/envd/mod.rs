@@ -19,7 +19,7 @@ use axum::response::Response;
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use berth_model::Pairs;
-use berth_scheduler::{Route, Scheduler};
+use berth_scheduler::{Route, Scheduler, Tokens};
 use http::StatusCode;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -80,8 +80,14 @@ pub(crate) fn router(
 }
 
 impl Envd {
-    async fn route(&self, target: &Target) -> Result<Route, ApiError> {
-        let route = self.scheduler.route(&target.sandbox).await;
+    /// Only a request that `knows` the access token wakes a paused sandbox.
+    async fn route(
+        &self,
+        target: &Target,
+        knows: impl Fn(&str) -> bool,
+    ) -> Result<Route, ApiError> {
+        let welcome = |tokens: &Tokens, _: &_| knows(&tokens.access);
+        let route = self.scheduler.route_or_wake(&target.sandbox, welcome).await;
         route.map_err(|error| ApiError::unreachable(error).about(&target.sandbox))
     }
 }
@@ -92,8 +98,10 @@ async fn require_token(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let route = envd.route(&target).await?;
-    if !carries(request.headers(), ACCESS_TOKEN, &route.tokens.access) {
+    let headers = request.headers();
+    let shows = |token: &str| carries(headers, ACCESS_TOKEN, token);
+    let route = envd.route(&target, shows).await?;
+    if !shows(&route.tokens.access) {
         let message = "the X-Access-Token header is missing or is not this sandbox's";
         return Err(ApiError::unauthorized(message));
     }
@@ -103,11 +111,13 @@ async fn require_token(
 }
 
 /// Asks the host, since clients come here just after a broken stream, when a route may be stale.
+/// For the same reason it wakes nothing: a pause breaks streams.
 async fn health(
     State(envd): State<Envd>,
     Extension(target): Extension<Target>,
 ) -> Result<StatusCode, ApiError> {
-    let guest = Guest::new(&envd.scheduler, envd.route(&target).await?, HEALTH_ACTOR);
+    let route = envd.route(&target, |_| false).await?;
+    let guest = Guest::new(&envd.scheduler, route, HEALTH_ACTOR);
     match timeout(HEALTH_WAIT, guest.environment()).await {
         Ok(Err(error @ (GuestError::Scheduler(_) | GuestError::Cut))) => {
             Err(ApiError::from(error).about(&target.sandbox))

@@ -58,7 +58,7 @@ impl Signed {
         made_here.then_some(route).ok_or_else(invalid)
     }
 
-    fn made_with(&self, token: &str) -> bool {
+    pub fn made_with(&self, token: &str) -> bool {
         let mut hash = self.request.clone().chain_update(token);
         if let Some(expiration) = self.expiration {
             hash.update(format!(":{expiration}"));

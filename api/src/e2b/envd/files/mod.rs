@@ -61,18 +61,18 @@ impl FromRequestParts<Envd> for Transfer {
 
     async fn from_request_parts(parts: &mut Parts, envd: &Envd) -> Result<Self, ApiError> {
         let query: FileQuery = Query::of(&parts.uri)?;
+        let shows = |token: &str| carries(&parts.headers, ACCESS_TOKEN, token);
+        let signed = query.signed(&parts.method);
+        let signs = |token: &str| signed.as_ref().is_ok_and(|signed| signed.made_with(token));
         let named = match parts.extensions.get::<Target>() {
-            Some(target) => Some(envd.route(target).await?),
+            Some(target) => Some(envd.route(target, |it| shows(it) || signs(it)).await?),
             None => None,
         };
         let (route, actor) = match named {
-            Some(route) if carries(&parts.headers, ACCESS_TOKEN, &route.tokens.access) => {
-                (route, TOKEN_ACTOR)
-            }
-            Some(route) => (query.signed(&parts.method)?.verify(route)?, SIGNATURE_ACTOR),
+            Some(route) if shows(&route.tokens.access) => (route, TOKEN_ACTOR),
+            Some(route) => (signed?.verify(route)?, SIGNATURE_ACTOR),
             None => {
-                let signed = query.signed(&parts.method)?;
-                let route = envd.signatures.search(&envd.scheduler, &signed).await?;
+                let route = envd.signatures.search(&envd.scheduler, &signed?).await?;
                 (route, SIGNATURE_ACTOR)
             }
         };
