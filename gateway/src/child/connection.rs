@@ -116,6 +116,10 @@ impl Connection {
             let served = dns::serve_tcp(&self.sandbox, &mut guest).await;
             return reset_on_close(&guest, false).and(served);
         }
+        // What comes to a web port states its name itself.
+        if !self.on_web_port() {
+            dns::recall(&self.sandbox, self.dialled).await;
+        }
         let mut early = None;
         let mut patience = if self.on_web_port() {
             WEB_WAIT

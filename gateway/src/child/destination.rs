@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddrV4};
 use berth_model::policy::{Action, Endpoint, Host};
 use serde_json::{Value, json};
 
+use super::hop;
 use super::names::is_stand_in;
 use super::refusal::Refusal;
-use super::route;
 use super::sandbox::{Rules, Sandbox};
 use crate::lock;
 
@@ -84,7 +84,7 @@ impl Destination {
         }
         // Names may share a real address, and the guest may know this one from before a move.
         let shared = !is_stand_in(address)
-            && route::resolve(sandbox, &rules.policy, name)
+            && hop::resolve(sandbox, &rules.policy, name)
                 .await
                 .is_ok_and(|addresses| addresses.contains(&IpAddr::V4(address)));
         if shared { Ok(named) } else { Err(disagrees()) }

@@ -1,7 +1,7 @@
 //! The guest's resolver. A name that policy does not allow never leaves this process.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,14 +13,16 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::hop;
+use super::names::is_stand_in;
 use super::refusal::Refusal;
 use super::resolver::{self, ANSWER_LIFETIME, LookupError, MAX_DATAGRAM_BYTES};
-use super::route;
 use super::sandbox::{Rules, Sandbox};
 use crate::channel::{Call, Kind, Outcome};
 use crate::lock;
 
 const MAX_OPEN_QUERIES: usize = 64;
+const MAX_RECALLED_NAMES: usize = 32;
 const TCP_IDLE_WAIT: Duration = Duration::from_secs(10);
 
 pub fn listen(sandbox: &Arc<Sandbox>, socket: std::net::UdpSocket) -> io::Result<()> {
@@ -152,11 +154,38 @@ async fn public_addresses(
         IpAddr::V4(v4) if AddressGuard::default().check(address).is_ok() => Some(v4),
         _ => None,
     };
-    match route::resolve(sandbox, &rules.policy, host).await {
+    match hop::resolve(sandbox, &rules.policy, host).await {
         Ok(addresses) => Ok(addresses.into_iter().filter_map(public).collect()),
         // Behind a proxy, the host may be unable to resolve outside names.
         Err(_) if sandbox.services.egress.upstream_proxy.is_some() => Ok(Vec::new()),
         Err(error) => Err(error),
+    }
+}
+
+/// A guest that was forked or resumed still knows answers that were given to another attachment.
+/// This finds the name again, if policy lists it for the port.
+pub async fn recall(sandbox: &Sandbox, dialled: SocketAddrV4) {
+    let address = *dialled.ip();
+    if !lock(&sandbox.names).at(address).is_empty() {
+        return;
+    }
+    let rules = sandbox.rules();
+    let candidates: Vec<_> = rules
+        .policy
+        .names_granted_on(dialled.port())
+        .take(MAX_RECALLED_NAMES)
+        .collect();
+    for host in candidates {
+        let was_its_answer = match is_stand_in(address) {
+            true => lock(&sandbox.names).stand_in(&host) == address,
+            false => public_addresses(sandbox, &rules, &host)
+                .await
+                .is_ok_and(|public| public.contains(&address)),
+        };
+        if was_its_answer {
+            give_out(sandbox, &host, vec![address]).await;
+            return;
+        }
     }
 }
 
@@ -196,7 +225,7 @@ async fn forward(
     if !known || resolves_elsewhere(sandbox, rules, host) {
         return Ok(Vec::new());
     }
-    let mut servers = route::dns_servers(sandbox, &rules.policy);
+    let mut servers = hop::dns_servers(sandbox, &rules.policy);
     if servers.is_empty() {
         servers = resolver::system_servers();
     }

@@ -5,6 +5,7 @@ mod connection;
 mod credentials;
 mod destination;
 mod dns;
+mod hop;
 mod http;
 mod limits;
 mod mask;

@@ -9,7 +9,7 @@ use berth_model::policy::{EgressProxy, Endpoint, Host};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::either::Either;
 
-use super::route::{self, Wire};
+use super::hop::{self, Wire};
 use super::sandbox::Sandbox;
 use crate::UpstreamProxy;
 use crate::config::ProxyProtocol;
@@ -46,14 +46,14 @@ pub async fn to_company(sandbox: &Sandbox, proxy: &UpstreamProxy) -> io::Result<
     let Endpoint { host, port } = &proxy.endpoint;
     let failed =
         |error: &dyn std::fmt::Display| Error::other(format!("the upstream proxy: {error}"));
-    let addresses = route::resolve_trusted(sandbox, host)
+    let addresses = hop::resolve_trusted(sandbox, host)
         .await
         .map_err(|error| failed(&error))?;
     let addresses: Vec<_> = addresses
         .into_iter()
         .map(|ip| SocketAddr::new(ip, *port))
         .collect();
-    let stream = route::connect(&addresses)
+    let stream = hop::connect(&addresses)
         .await
         .map_err(|error| failed(&error))?;
     Ok(match proxy.protocol {

@@ -11,8 +11,8 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::sleep_until;
 use tokio_util::either::Either;
 
+use super::hop::Wire;
 use super::limits::{Counted, Counter, Paced};
-use super::route::Wire;
 use super::sandbox::Sandbox;
 use crate::lock;
 

@@ -9,8 +9,8 @@ use berth_model::policy::{Host, SandboxPolicy};
 use futures::StreamExt;
 use tokio::time::Instant;
 
+use super::hop;
 use super::resolver::ANSWER_LIFETIME;
-use super::route;
 use super::sandbox::Sandbox;
 use crate::lock;
 
@@ -41,7 +41,7 @@ impl RestrictedAddresses {
             .filter(|name| !mapped.keys().any(|endpoint| endpoint.host == *name))
             .collect();
         let look_up = |name: Host| async move {
-            let addresses = route::resolve_trusted(sandbox, &name)
+            let addresses = hop::resolve_trusted(sandbox, &name)
                 .await
                 .unwrap_or_default();
             let mut known = lock(&self.known);

@@ -17,7 +17,7 @@ use time::OffsetDateTime;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client};
 
 use super::Failure;
-use super::route::Stream;
+use super::hop::Stream;
 use crate::authority::{Intermediate, base_params};
 use crate::lock;
 

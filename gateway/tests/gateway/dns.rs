@@ -118,3 +118,27 @@ async fn a_sandboxs_own_resolver_is_used_only_under_the_ceiling() {
     rig.update(terms("'api.test'")).await;
     assert_eq!(rig.resolve("api.test").await, API);
 }
+
+#[tokio::test]
+async fn answers_from_before_a_fork_still_lead_to_listed_names() {
+    let operator = "private_ranges_allowed = ['127.0.0.9/32']";
+    let mut rig = Rig::start(Terms {
+        operator,
+        ..egress("default = ['other.test:2222', 'internal.test:2222']")
+    })
+    .await;
+    let cached = [
+        rig.resolve("other.test").await,
+        rig.resolve("internal.test").await,
+    ];
+    rig.stop_gateway();
+    rig.sandbox = berth_model::SandboxId::random();
+    rig.start_gateway().await;
+    for address in cached {
+        assert!(
+            rig.greeted(&address.to_string()).await.is_some(),
+            "{address}"
+        );
+    }
+    assert!(rig.greeted(&API.to_string()).await.is_none());
+}

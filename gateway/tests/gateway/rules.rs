@@ -3,6 +3,7 @@ use std::sync::atomic::Ordering;
 use http::{Request, Version};
 use http_body_util::BodyExt;
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 
 use crate::client::{converse, echoes};
 use crate::rig::{Rig, egress};
@@ -184,4 +185,25 @@ async fn nothing_leaves_that_cannot_be_recorded() {
         []
     );
     assert!(rig.api.connections() == 0 && !rig.names.was_asked_for("api"));
+}
+
+#[tokio::test]
+async fn a_client_that_uploads_before_it_reads_still_learns_why() {
+    let rig = Rig::start(egress("default = []")).await;
+    let mut stream = rig.connect("other.test", 80).await.unwrap();
+    let body = "b".repeat(16 << 20);
+    let head = format!(
+        "PUT / HTTP/1.1\r\nHost: other.test\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    );
+    stream.write_all((head + &body).as_bytes()).await.unwrap();
+    assert!(
+        converse(stream, "")
+            .await
+            .contains("berth policy allow other.test")
+    );
+
+    let malformed = "GET / HTTP/1.1\r\nno colon\r\n\r\n";
+    let answer = converse(rig.connect("other.test", 80).await.unwrap(), malformed).await;
+    assert!(answer.starts_with("HTTP/1.1 400"), "{answer}");
 }

@@ -183,6 +183,17 @@ impl SandboxPolicy {
         !forbidden && self.granted().any(matches) && self.ceiling.iter().any(matches)
     }
 
+    /// The names that are granted one by one on `port`.
+    pub fn names_granted_on(&self, port: u16) -> impl Iterator<Item = Host> {
+        let endpoints = self.granted().filter_map(move |hosts| {
+            let host = Host::Name(hosts.exact_name()?.to_owned());
+            Some(Endpoint { host, port }).filter(|endpoint| hosts.grants(endpoint))
+        });
+        endpoints
+            .map(|endpoint| endpoint.host)
+            .filter(|host| self.may_look_up(host))
+    }
+
     /// Whether anything at all may be sent to `endpoint`: allow or deny.
     pub fn decide_connection(&self, endpoint: &Endpoint) -> Decision {
         let deny = |reason| Decision::new(Action::Deny, reason);

@@ -20,14 +20,15 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde_json::json;
-use tokio::io::{AsyncReadExt, BufReader};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use self::upstream::Upstream;
 use super::connection::{Connection, Early, reset_on_close};
+use super::hop::Stream;
 use super::refusal::Refusal;
-use super::route::{Sight, Stream};
+use super::route::Sight;
 use super::sandbox::Scope;
 use super::tls::HTTP_2;
 use crate::channel::Kind;
@@ -36,6 +37,7 @@ use crate::lock;
 const HANDSHAKE_WAIT: Duration = Duration::from_secs(30);
 /// For a request's head, and so also for an idle HTTP/1.1 connection.
 const HEAD_WAIT: Duration = Duration::from_secs(300);
+const DRAIN_WAIT: Duration = Duration::from_secs(10);
 const MAX_STREAMS: u32 = 100;
 const MAX_HEAD_BYTES: u32 = 64 * 1024;
 /// TLS asks for 4 KiB at a time, which would be a system call each.
@@ -172,8 +174,26 @@ impl Session {
         if let Some(tunnel) = tunnel {
             tunnel.await;
         }
-        served.map_err(io::Error::other)?;
-        reset_on_close(&self.socket, false)
+        match served {
+            // hyper has answered a malformed request with a status of its own.
+            Err(error) if !error.is_parse() => Err(io::Error::other(error)),
+            _ => self.close_gently().await,
+        }
+    }
+
+    /// A close with unread bytes is a reset, and a guest that is still uploading would never see
+    /// why it was refused.
+    async fn close_gently(&self) -> io::Result<()> {
+        reset_on_close(&self.socket, false)?;
+        let mut guest = TcpStream::from_std(self.socket.try_clone()?.into())?;
+        // hyper may have done so already.
+        let _ = guest.shutdown().await;
+        let _ = timeout(
+            DRAIN_WAIT,
+            tokio::io::copy(&mut guest, &mut tokio::io::sink()),
+        )
+        .await;
+        Ok(())
     }
 
     /// An attempt leaves a row even if it never became a request.

@@ -20,9 +20,10 @@ use tokio::time::timeout;
 use super::body::RequestBody;
 use super::{MAX_HEAD_BYTES, Session, TLS_READ_BYTES};
 use crate::child::destination::Destination;
+use crate::child::hop::Stream;
 use crate::child::limits::Paced;
 use crate::child::refusal::Refusal;
-use crate::child::route::{DIAL_WAIT, Lease, Link, Route, Sight, Stream};
+use crate::child::route::{DIAL_WAIT, Lease, Link, Route, Sight};
 use crate::child::tls::{HTTP_1, HTTP_2};
 use crate::lock;
 
