@@ -205,6 +205,11 @@ fn a_refusal_comes_in_firecrackers_own_words() {
         for name in ["disk.ext4", "memory", "state"] {
             fs::write(damaged.join(name), "not a snapshot").unwrap();
         }
+        fs::write(
+            damaged.join("firecracker-version"),
+            driver.runtime_version(),
+        )
+        .unwrap();
         let refused = driver.restore(&spec, &damaged, Priority::Normal).await;
         let message = refused.err().unwrap().to_string();
         assert!(

@@ -27,10 +27,11 @@ pub mod names {
     pub const KERNEL: &str = "kernel";
     pub const INITRAMFS: &str = "initramfs";
     pub const ROOT_IMAGE: &str = "root.erofs";
-    // These three are also the files of a checkpoint.
+    // These four are also the files of a checkpoint.
     pub const DISK: &str = "disk.ext4";
     pub const MEMORY: &str = "memory";
     pub const STATE: &str = "state";
+    pub const VERSION: &str = "firecracker-version";
     // A memory file must not change while it is mapped, so a new snapshot has names of its own.
     pub const NEW_MEMORY: &str = "new-memory";
     pub const NEW_STATE: &str = "new-state";

@@ -12,15 +12,16 @@ pub mod kernel;
 pub(crate) mod kvm;
 mod output;
 mod probe;
+mod releases;
 pub(crate) mod runtime;
 mod tool;
 mod users;
 mod vm;
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use async_trait::async_trait;
 use berth_model::Isolation;
@@ -31,6 +32,7 @@ pub use self::config::FirecrackerConfig;
 use self::files::Sharing;
 use self::jail::{Jail, names};
 use self::kernel::BootFiles;
+use self::releases::Releases;
 use self::runtime::Runtime;
 use self::vm::{Outputs, Vm};
 use super::process::{Watched, detach};
@@ -49,7 +51,7 @@ const SPARE_THREADS: u32 = 16;
 pub struct FirecrackerDriver {
     context: DriverContext,
     config: FirecrackerConfig,
-    runtime: Runtime,
+    releases: Releases,
     version: String,
     boot_files: BootFiles,
     sharing: Arc<Sharing>,
@@ -64,16 +66,18 @@ impl FirecrackerDriver {
         let runtime = Runtime::find(&config.binary).await?;
         kvm::check()?;
         let boot_files = BootFiles::prepare(&context.cache_dir, &context.guest_agent).await?;
-        let runtime = runtime.copy_into(&context.state_dir.join("runtimes"))?;
-        let sharing = Sharing::new(context.state_dir.join("copies"), config.first_user_id.get());
-        // A snapshot is tied to the host's kernel too.
         let host = nix::sys::utsname::uname().context("read the kernel's version")?;
+        let releases = Releases::new(&context.cache_dir, &host.release().to_string_lossy());
+        let version = releases
+            .keep(&runtime)
+            .context("copy Firecracker into the cache")?;
+        let sharing = Sharing::new(context.state_dir.join("copies"), config.first_user_id.get());
         Ok(Self {
-            version: format!("{}+linux-{}", runtime.version, host.release().display()),
             sharing: Arc::new(sharing.context("prepare the folder of shared files")?),
             context,
             config,
-            runtime,
+            releases,
+            version,
             boot_files,
         })
     }
@@ -105,6 +109,7 @@ impl FirecrackerDriver {
         priority: Priority,
     ) -> Result<Vm, DriverError> {
         let (installation, resources) = (&self.context.installation, spec.resources);
+        let runtime = self.runtime_for(&jail, checkpoint)?;
         // The first ID is also the group that all VMs share.
         let first_id = self.config.first_user_id.get();
         let owner = jail.create(first_id).context("make the VM's jail")?;
@@ -123,7 +128,7 @@ impl FirecrackerDriver {
         cgroup.create(&limits, priority)?;
 
         let outputs = Outputs::follow(&jail, spec)?;
-        let command = jail.command(&self.runtime, first_id, slot.path(), resources);
+        let command = jail.command(&runtime, first_id, slot.path(), resources);
         let mut command = command.context("prepare the jailer")?;
         detach(&mut command);
         cgroup.join_on_exec(&mut command)?;
@@ -141,6 +146,21 @@ impl FirecrackerDriver {
             return Err(error);
         }
         Ok(vm)
+    }
+
+    /// Finds the release that a VM needs, and notes it for the VM's own checkpoints.
+    fn runtime_for(&self, jail: &Jail, checkpoint: Option<&Path>) -> Result<Runtime, DriverError> {
+        let label = match checkpoint.map(|folder| folder.join(names::VERSION)) {
+            Some(path) => fs::read_to_string(&path).context(format!("read {}", path.display()))?,
+            None => self.version.clone(),
+        };
+        let runtime = self.releases.find(&label).ok_or_else(|| {
+            DriverError::Unusable(format!(
+                "this needs Firecracker {label:?}, which this host lacks"
+            ))
+        })?;
+        fs::write(jail.outside(names::VERSION), label).context("note Firecracker's version")?;
+        Ok(runtime)
     }
 
     /// Puts into the jail all that Firecracker will open.
@@ -214,6 +234,10 @@ impl Driver for FirecrackerDriver {
 
     fn runtime_version(&self) -> &str {
         &self.version
+    }
+
+    fn can_restore(&self, runtime_version: &str) -> bool {
+        self.releases.find(runtime_version).is_some()
     }
 
     async fn boot(

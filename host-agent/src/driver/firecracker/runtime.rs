@@ -1,14 +1,13 @@
 //! Finds Firecracker and its jailer, and refuses releases that are too old.
 
 use std::fmt;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use crate::driver::{DriverError, IoContext};
+use crate::driver::DriverError;
 
 /// Earlier releases corrupt diff snapshots of guests over 3 GiB.
 const OLDEST: Version = Version([1, 15, 0]);
@@ -26,7 +25,11 @@ impl Version {
     /// Reads a first line such as `Firecracker v1.16.1` or `Jailer v1.17.0-dev`.
     fn parse(program: &str, output: &str) -> Option<Self> {
         let text = output.lines().next()?.strip_prefix(program)?;
-        let mut numbers = text.strip_prefix(" v")?.split(['.', '-']).map(str::parse);
+        Self::from_numbers(text.strip_prefix(" v")?)
+    }
+
+    pub fn from_numbers(text: &str) -> Option<Self> {
+        let mut numbers = text.split(['.', '-']).map(str::parse);
         let mut next = || numbers.next()?.ok();
         Some(Self([next()?, next()?, next()?]))
     }
@@ -89,25 +92,6 @@ impl Runtime {
             firecracker,
             jailer,
             version,
-        })
-    }
-
-    /// Makes private copies, so that an upgrade in place cannot change the snapshot format under
-    /// a running host agent.
-    pub fn copy_into(&self, folder: &Path) -> Result<Self, DriverError> {
-        let folder = folder.join(self.version.to_string());
-        fs::create_dir_all(&folder).context("make the folder for Firecracker")?;
-        let copy = |source: &Path, name: &str| {
-            let (partial, target) = (folder.join("partial"), folder.join(name));
-            fs::copy(source, &partial)
-                .and_then(|_| fs::rename(&partial, &target))
-                .context("copy Firecracker's binaries")
-                .map(|()| target)
-        };
-        Ok(Self {
-            firecracker: copy(&self.firecracker, EXECUTABLE)?,
-            jailer: copy(&self.jailer, "jailer")?,
-            version: self.version,
         })
     }
 }

@@ -1,9 +1,9 @@
 //! A Firecracker process, from its start to its death.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
 use async_trait::async_trait;
 use berth_model::Resources;
@@ -32,6 +32,7 @@ pub struct Vm(Arc<Parts>);
 
 struct Parts {
     resources: Resources,
+    version: String,
     jail: Jail,
     slot: Slot,
     cgroup: Cgroup,
@@ -70,7 +71,9 @@ impl Vm {
         outputs: Outputs,
         patience: Duration,
     ) -> Result<Self, DriverError> {
+        let version = fs::read_to_string(jail.outside(names::VERSION));
         Ok(Self(Arc::new(Parts {
+            version: version.context("read the VM's version of Firecracker")?,
             resources: spec.resources,
             api: Api::in_folder(jail.folder(), patience)?,
             jail,
@@ -140,11 +143,12 @@ impl Vm {
         cleared.context("remove the snapshot's files from the jail")?;
 
         // Copies, because the VM could still write to the files that it was lent.
+        let version = self.0.version.clone();
         let keep = move || -> io::Result<()> {
             for (name, file) in [(names::MEMORY, memory), (names::STATE, state)] {
                 files::copy_sparsely(&file, &files::create_private(&into.join(name))?)?;
             }
-            Ok(())
+            fs::write(into.join(names::VERSION), version)
         };
         blocking(keep).await.context("keep the snapshot")
     }
@@ -170,6 +174,10 @@ pub fn describe(death: &Death) -> String {
 impl Machine for Vm {
     fn slot(&self) -> &Slot {
         &self.0.slot
+    }
+
+    fn runtime_version(&self) -> Option<&str> {
+        Some(&self.0.version)
     }
 
     async fn checkpoint(&self, into: &Path) -> Result<(), DriverError> {
