@@ -2,6 +2,7 @@
 
 mod config;
 mod database;
+mod doctor;
 mod down;
 mod env;
 mod installation;
@@ -30,6 +31,10 @@ pub enum Command {
     Down(Location),
     /// Print the variables that point SDKs and this command at an installation
     Env(DataDirOption),
+    /// Check what this machine can run, and say how to fix what it cannot
+    Doctor(Location),
+    /// Build the base template and fetch the guest kernel ahead of `berth up` (as root)
+    Prepare(Location),
     /// Make a new master key, which the next start of `berth up` encrypts everything under (as root)
     RotateKey(DataDirOption),
     /// The confined half of the gateway, which the host agent starts
@@ -73,6 +78,8 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Up(options) => as_root("up", up::run(options)),
         Command::Down(location) => as_root("down", down::run(location)),
         Command::Env(data_dir) => env::print(&data_dir.resolve()?, output),
+        Command::Doctor(location) => doctor::examine(&location, output),
+        Command::Prepare(location) => as_root("prepare", doctor::prepare(location, output)),
         Command::RotateKey(data_dir) => master_key::rotate(&data_dir.resolve()?),
         Command::GatewayChild => return Ok(berth_gateway::run_child()),
     }?;

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
 mod commands;
+mod doctor;
 mod grpc;
 mod harness;
 mod rest;

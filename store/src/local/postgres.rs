@@ -32,6 +32,11 @@ pub struct LocalPostgres {
 }
 
 impl LocalPostgres {
+    /// The folder of the newest Postgres on this machine.
+    pub fn find() -> Result<PathBuf, LocalError> {
+        newest_programs()
+    }
+
     /// Keeps its data in `dir`, which may be any path, and its socket under `run_dir`, which must
     /// be a short one. Both are made, and closed to other users.
     pub async fn start(dir: &Path, run_dir: &Path) -> Result<Self, LocalError> {
@@ -107,28 +112,27 @@ async fn initialise(home: &Home, programs: &Path, data: &Path) -> Result<(), Loc
     fs::rename(&draft, data).map_err(LocalError::io("rename", &draft))
 }
 
+fn packaged(version: &str) -> Option<PathBuf> {
+    let programs = Path::new(VERSIONS_DIR).join(version).join("bin");
+    programs.join("initdb").is_file().then_some(programs)
+}
+
+fn on_path() -> Option<PathBuf> {
+    let initdb = find_on_path("initdb")?.canonicalize().ok()?;
+    Some(initdb.parent()?.to_owned())
+}
+
 /// The folder of the Postgres version that made `data`, or of the newest one for new data.
 fn programs_for(data: &Path) -> Result<PathBuf, LocalError> {
-    let packaged = |version: &str| {
-        let programs = Path::new(VERSIONS_DIR).join(version).join("bin");
-        programs.join("initdb").is_file().then_some(programs)
+    let Ok(version) = fs::read_to_string(data.join("PG_VERSION")) else {
+        return newest_programs();
     };
-    let on_path = || {
-        Some(
-            find_on_path("initdb")?
-                .canonicalize()
-                .ok()?
-                .parent()?
-                .to_owned(),
-        )
-    };
+    let (dir, version) = (data.to_owned(), version.trim().to_owned());
+    let programs = packaged(&version).or_else(on_path);
+    programs.ok_or(LocalError::MissingPostgresVersion { dir, version })
+}
 
-    if let Ok(version) = fs::read_to_string(data.join("PG_VERSION")) {
-        let version = version.trim().to_owned();
-        let dir = data.to_owned();
-        let programs = packaged(&version).or_else(on_path);
-        return programs.ok_or(LocalError::MissingPostgresVersion { dir, version });
-    }
+fn newest_programs() -> Result<PathBuf, LocalError> {
     let installed = fs::read_dir(VERSIONS_DIR).into_iter().flatten().flatten();
     let newest = installed
         .filter_map(|entry| {

@@ -1,6 +1,6 @@
 //! A private Redis. It keeps nothing on disk, since losing Redis loses nothing.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
@@ -20,13 +20,17 @@ pub struct LocalRedis {
 }
 
 impl LocalRedis {
+    pub fn find() -> Result<PathBuf, LocalError> {
+        find_on_path("redis-server").ok_or(LocalError::MissingProgram {
+            program: "Redis",
+            package: "redis-server",
+        })
+    }
+
     /// Keeps its log in `dir`, which may be any path, and its socket under `run_dir`, which must
     /// be a short one. Both are made, and closed to other users.
     pub async fn start(dir: &Path, run_dir: &Path) -> Result<Self, LocalError> {
-        let program = find_on_path("redis-server").ok_or(LocalError::MissingProgram {
-            program: "Redis",
-            package: "redis-server",
-        })?;
+        let program = Self::find()?;
         let home = Home::claim("Redis", dir).await?;
         make_dir(run_dir, 0o700).map_err(LocalError::io("create", run_dir))?;
         let sockets = run_dir.join("redis");
