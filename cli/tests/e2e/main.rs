@@ -8,5 +8,6 @@ mod grpc;
 mod harness;
 mod rest;
 mod sandbox_domain;
+mod lifecycle;
 mod server;
 mod state_commands;
