@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::control::Control;
+use crate::disk_guard::DiskGuard;
 use crate::driver::{self, DriverContext, DriverError};
 use crate::egress::{Egress, GatewayEvents};
 use crate::host::Host;
@@ -131,6 +132,7 @@ impl HostAgent {
         let host = Arc::new(Host {
             id: config.id,
             control,
+            disk: DiskGuard::new(&config.state_dir, config.settings.disk_reserve_mib)?,
             egress: Egress(gateway),
             journal: Arc::new(Journal::open(&config.state_dir.join("journal"))?),
             machines,
@@ -207,6 +209,7 @@ async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, change
             () = host.shutdown.cancelled() => {}
             outcome = serve => tracing::error!(?outcome, "the host agent stopped serving"),
             () = reporter::keep_reporting(&host, report, &changed) => {}
+            () = host.disk.keep_watch(&host.registry) => {}
             () = host.journal.keep_synced() => {}
             () = host.journal.keep_shipping(&ship) => {}
         }

@@ -39,6 +39,8 @@ pub struct HostSettings {
     pub max_sandboxes: u32,
     /// The most that sandboxes' memory limits may add up to. The default is the machine's memory.
     pub memory_mib: Option<u64>,
+    /// Disk that sandboxes may not take. The default is 2 GiB, or a tenth of a smaller disk.
+    pub disk_reserve_mib: Option<u64>,
     /// Disk for files rebuilt from stored snapshots.
     pub snapshot_cache_mib: u64,
     /// How long a guest may take to answer after a boot or a restore.
@@ -64,6 +66,7 @@ impl Default for HostSettings {
             base_image: None,
             max_sandboxes: 1000,
             memory_mib: None,
+            disk_reserve_mib: None,
             snapshot_cache_mib: 20 << 10,
             ready_timeout_seconds: 30,
             firecracker: FirecrackerConfig::default(),

@@ -11,7 +11,7 @@ use berth_gateway::{
 use berth_model::{HostId, SandboxId};
 use berth_proto::host::{self, AskRequest, Header, IdentityTokenRequest};
 use berth_proto::wire::{GATEWAY_ADDRESS, GATEWAY_DNS_PORT, GATEWAY_TCP_PORT};
-use serde_json::Value;
+use serde_json::{Value, json};
 use socket2::Type;
 use tonic::Status;
 
@@ -108,6 +108,9 @@ impl Events for GatewayEvents {
     }
 
     async fn ask(&self, id: &SandboxId, held: HeldRequest) -> Result<Answer, EventError> {
+        // Each one costs the control plane a row and a webhook, so it counts against the budget.
+        let detail = json!({ "method": held.method, "rule": held.rule });
+        self.record(id, "egress.hold", "held", detail).await?;
         let headers = held.headers.into_iter();
         let request = AskRequest {
             host: self.host.to_string(),

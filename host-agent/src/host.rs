@@ -6,6 +6,7 @@ use berth_model::HostId;
 use tokio_util::sync::CancellationToken;
 
 use crate::control::Control;
+use crate::disk_guard::DiskGuard;
 use crate::egress::Egress;
 use crate::journal::Journal;
 use crate::machines::Machines;
@@ -16,6 +17,7 @@ use crate::storage::Storage;
 pub struct Host {
     pub id: HostId,
     pub control: Control,
+    pub disk: DiskGuard,
     pub egress: Egress,
     pub journal: Arc<Journal>,
     pub machines: Arc<Machines>,

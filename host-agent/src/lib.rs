@@ -6,6 +6,7 @@ pub mod cgroup;
 mod clock;
 mod config;
 mod control;
+mod disk_guard;
 pub mod doctor;
 pub mod driver;
 mod egress;

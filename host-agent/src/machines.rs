@@ -35,7 +35,7 @@ pub enum MachineError {
         snapshot: SnapshotId,
         reason: String,
     },
-    #[error("its changed files come to over {0} MiB")]
+    #[error("its changed files come to over {0} MiB, counting the holes in sparse files")]
     TooManyChanges(u64),
     #[error("write to the host's disk: {0}")]
     Disk(#[from] io::Error),
@@ -48,6 +48,7 @@ impl MachineError {
             Self::Snapshot(SnapshotError::TooNew { .. }) | Self::Misfit { .. } => {
                 Code::FailedPrecondition
             }
+            Self::TooManyChanges(_) => Code::FailedPrecondition,
             _ => Code::Unavailable,
         };
         Status::new(code, self.to_string())

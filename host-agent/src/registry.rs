@@ -133,6 +133,10 @@ impl Registry {
         self.changed.notify_one();
     }
 
+    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+        lock(&self.state).live.values().cloned().collect()
+    }
+
     pub fn get(&self, id: &SandboxId) -> Option<Arc<Sandbox>> {
         lock(&self.state).live.get(id).cloned()
     }

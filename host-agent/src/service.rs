@@ -33,6 +33,7 @@ impl host_server::Host for Service {
         if host.shutdown.is_cancelled() {
             return Err(Status::unavailable("the host agent is stopping"));
         }
+        host.disk.check()?;
         let rules = Rules::try_from(request.rules.unwrap_or_default())?;
         let reference = request.sandbox.unwrap_or_default();
         let record = SandboxRecord {
@@ -92,6 +93,10 @@ impl host_server::Host for Service {
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {
         let request = request.into_inner();
         let sandbox = self.0.registry.find(request.sandbox.as_ref())?;
+        self.0
+            .disk
+            .check()
+            .map_err(|full| Status::unavailable(full.message()))?;
         let order = SnapshotOrder {
             id: parse(&request.snapshot)?,
             team: parse(&sandbox.team)?,

@@ -36,7 +36,14 @@ struct Members {
 struct Member {
     host: SeenHost,
     load: HostLoad,
-    client: HostClient<Channel>,
+    client: Clients,
+}
+
+/// Two connections, so that transfers which nobody reads cannot hold up a start or a kill.
+#[derive(Clone)]
+pub(crate) struct Clients {
+    control: HostClient<Channel>,
+    pub guests: HostClient<Channel>,
 }
 
 impl Members {
@@ -62,9 +69,14 @@ impl Fleet {
     /// Without a load, the last known one stands.
     fn learn(&self, host: SeenHost, load: Option<HostLoad>) -> Result<(), Error> {
         let connect = |host: &SeenHost| {
-            let channel = berth_proto::transport::channel(&host.facts.address);
-            let channel = channel.map_err(|error| Error::invalid(error.to_string()))?;
-            Ok::<_, Error>(HostClient::new(channel))
+            let client = || {
+                let channel = berth_proto::transport::channel(&host.facts.address);
+                channel
+                    .map(HostClient::new)
+                    .map_err(|error| Error::invalid(error.to_string()))
+            };
+            let (control, guests) = (client()?, client()?);
+            Ok::<_, Error>(Clients { control, guests })
         };
         let members = &mut *lock(&self.members);
         let Some(&position) = members.position.get(&host.facts.id) else {
@@ -88,7 +100,7 @@ impl Fleet {
         Some(lock(&self.members).get(id)?.host.clone())
     }
 
-    fn client(&self, id: HostId) -> Option<HostClient<Channel>> {
+    fn client(&self, id: HostId) -> Option<Clients> {
         Some(lock(&self.members).get(id)?.client.clone())
     }
 
@@ -180,6 +192,10 @@ impl Scheduler {
     }
 
     pub(crate) async fn host_client(&self, id: HostId) -> Result<HostClient<Channel>, Error> {
+        Ok(self.host_clients(id).await?.control)
+    }
+
+    pub(crate) async fn host_clients(&self, id: HostId) -> Result<Clients, Error> {
         if let Some(client) = self.0.fleet.client(id) {
             return Ok(client);
         }

@@ -70,7 +70,7 @@ impl Scheduler {
             .take_until(hung_up.cancelled_owned())
             .map(|input| GuestInput { input: Some(input) });
 
-        let mut host = self.host_client(route.host).await?;
+        let mut host = self.host_clients(route.host).await?.guests;
         let answer = match fleet::within(CALL_WAIT, host.guest(input)).await {
             Ok(answer) => answer,
             Err(error) => return Err(self.explain(route.team, &route.sandbox, error).await),

@@ -114,7 +114,7 @@ impl Chunker {
     }
 }
 
-fn is_zeros(bytes: &[u8]) -> bool {
+pub fn is_zeros(bytes: &[u8]) -> bool {
     static ZEROS: [u8; 4096] = [0; 4096];
     bytes
         .chunks(ZEROS.len())

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use object_store::ObjectStore;
 
 pub use cache::{Cache, Lease};
-pub use chunker::Chunking;
+pub use chunker::{Chunking, is_zeros};
 pub use error::SnapshotError;
 pub use manifest::{Blob, Chunk, ChunkHash, Contents, MANIFEST_VERSION, Manifest, Memory, Scope};
 pub use objects::{ObjectsConfig, ObjectsError};

@@ -7,6 +7,18 @@ const MAX_DETAIL_BYTES: usize = 64 << 10;
 /// What even an empty item costs, so that a long list of them is cut too.
 const ITEM_BYTES: usize = 4;
 const MASK: &str = "[secret]";
+/// A shorter value guards nothing, and masking it would only make the record unreadable.
+const MIN_MASKED_BYTES: usize = 6;
+/// No secret gets into these, and a tenant must not hide them by storing their text as one.
+const UNMASKED_FIELDS: [&str; 7] = [
+    "host",
+    "identity_token",
+    "method",
+    "protocol",
+    "reported_by",
+    "rule",
+    "secret",
+];
 const CUT_MARK: &str = "…[cut]";
 
 /// Masks secrets, bounds the size, and replaces NUL, which Postgres cannot store.
@@ -31,26 +43,54 @@ fn clean_within(value: &mut Value, secrets: &[&str], room: &mut usize) {
             }
         }
         // Every field gets room of its own, so that a long one cannot push another out.
-        Value::Object(fields) => fields.values_mut().for_each(|field| clean(field, secrets)),
+        Value::Object(fields) => {
+            for (name, field) in fields {
+                let is_ours = UNMASKED_FIELDS.contains(&name.as_str());
+                clean(field, if is_ours { &[] } else { secrets });
+            }
+        }
         Value::Null | Value::Bool(_) | Value::Number(_) => {}
     }
 }
 
 fn clean_text(text: &mut String, secrets: &[&str], room: &mut usize) {
-    // Masking comes first, or a cut could leave the start of a secret behind.
-    for secret in secrets.iter().filter(|secret| !secret.is_empty()) {
-        if text.contains(secret) {
-            *text = text.replace(secret, MASK);
-        }
-    }
-    if text.len() > MAX_TEXT_BYTES {
-        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+    let kept = text.floor_char_boundary(MAX_TEXT_BYTES);
+    let is_cut = kept < text.len();
+    *text = masked(text, kept, secrets);
+    if is_cut {
         text.push_str(CUT_MARK);
     }
     if text.contains('\0') {
         *text = text.replace('\0', "\u{fffd}");
     }
     *room = room.saturating_sub(text.len());
+}
+
+/// The first `kept` bytes, with a mask for each secret that starts in them. All are found in the
+/// original, since a tenant chooses the secrets and could make masks match and multiply.
+fn masked(text: &str, kept: usize, secrets: &[&str]) -> String {
+    let mut spans = Vec::new();
+    for secret in secrets
+        .iter()
+        .filter(|secret| secret.len() >= MIN_MASKED_BYTES)
+    {
+        let searched = &text[..text.floor_char_boundary(kept + secret.len() - 1)];
+        spans.extend(
+            searched
+                .match_indices(secret)
+                .map(|(start, _)| (start, start + secret.len())),
+        );
+    }
+    spans.sort_unstable();
+    let (mut result, mut done) = (String::new(), 0);
+    for (start, end) in spans {
+        if start >= done {
+            result.push_str(&text[done..start]);
+            result.push_str(MASK);
+        }
+        done = done.max(end);
+    }
+    result + &text[done.min(kept)..kept]
 }
 
 #[cfg(test)]
@@ -76,7 +116,22 @@ mod tests {
             "x".repeat(MAX_TEXT_BYTES - 4)
         ));
         clean(&mut detail, &["hunter2"]);
-        assert!(detail.as_str().unwrap().ends_with("x[sec…[cut]"));
+        assert!(detail.as_str().unwrap().ends_with("x[secret]…[cut]"));
+    }
+
+    #[test]
+    fn chosen_secrets_neither_multiply_nor_hide_a_destination() {
+        let mut detail = json!({ "host": "evil.example", "path": "/secret/evil.example/e" });
+        let secrets = [
+            ["secret"; 61].as_slice(),
+            &["evil.example", "l.example/", "e"],
+        ]
+        .concat();
+        clean(&mut detail, &secrets);
+        assert_eq!(
+            detail,
+            json!({ "host": "evil.example", "path": "/[secret]/[secret]e" })
+        );
     }
 
     #[test]

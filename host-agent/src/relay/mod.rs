@@ -20,7 +20,7 @@ use crate::guest::{Connection, GuestError};
 use crate::journal::JournalError;
 use crate::machines::Instance;
 use crate::registry::Registry;
-use crate::sandbox::{MAX_OPEN_CALLS, Sandbox};
+use crate::sandbox::Sandbox;
 
 const OPEN_WAIT: Duration = Duration::from_secs(10);
 /// The longest silence in a call that owes a prompt answer. Removing a large tree can take minutes.
@@ -44,12 +44,9 @@ pub async fn open(
         return Err(Status::invalid_argument("a guest call begins with `open`"));
     };
     let sandbox = registry.find(open.sandbox.as_ref())?;
-    let Ok(place) = sandbox.open_calls.clone().try_acquire_owned() else {
-        let message = format!("the sandbox already has {MAX_OPEN_CALLS} open calls; close some");
-        return Err(Status::unavailable(message));
-    };
     let request = open.request.unwrap_or_default();
     let inspection = inspect(&request, &sandbox.known_rules().await?.policy);
+    let place = sandbox.take_place(inspection.flow == Flow::Tunnel)?;
     if let Some((kind, detail)) = inspection.event {
         let outcome = inspection.refusal.as_ref().map_or("allowed", |_| "denied");
         sandbox.record(kind, &open.actor, outcome, detail)?;

@@ -9,13 +9,13 @@ mod owner;
 mod rules;
 mod snapshot;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use berth_model::{Resources, SandboxId};
 use berth_proto::host::{AuditEvent, EndCause, RunningSandbox, SandboxRef, StartPath};
 use serde_json::Value;
-use tokio::sync::{Mutex, Notify, Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -30,7 +30,7 @@ use crate::journal::{self, Journal, JournalError};
 use crate::machines::Instance;
 use crate::records::SandboxRecord;
 
-pub const MAX_OPEN_CALLS: usize = 1024;
+const MAX_OPEN_CALLS: usize = 512;
 const INBOX_SIZE: usize = 64;
 const RULES_WAIT: Duration = Duration::from_secs(10);
 
@@ -87,7 +87,8 @@ pub struct Sandbox {
     pub resources: Resources,
     pub logs: Logs,
     pub samples: Samples,
-    pub open_calls: Arc<Semaphore>,
+    open_calls: Arc<Semaphore>,
+    open_tunnels: Arc<Semaphore>,
     /// Tells open calls to hang up, for a checkpoint.
     pub cut: Notify,
     deadline_unix_ms: watch::Sender<i64>,
@@ -99,6 +100,7 @@ pub struct Sandbox {
     inbox: mpsc::Sender<Request>,
     /// Apart from the inbox, so that a kill is never turned away as one request too many.
     killed: CancellationToken,
+    eviction: OnceLock<String>,
     journal: Arc<Journal>,
 }
 
@@ -118,6 +120,7 @@ impl Sandbox {
             logs: Logs::default(),
             samples: Samples::default(),
             open_calls: Arc::new(Semaphore::new(MAX_OPEN_CALLS)),
+            open_tunnels: Arc::new(Semaphore::new(MAX_OPEN_CALLS)),
             deadline_unix_ms: watch::Sender::new(record.deadline_unix_ms),
             rules: watch::Sender::new(rules.map(Arc::new)),
             phase: watch::Sender::new(Phase::Starting),
@@ -126,6 +129,7 @@ impl Sandbox {
             cut: Notify::new(),
             inbox,
             killed: CancellationToken::new(),
+            eviction: OnceLock::new(),
             journal,
         };
         (Arc::new(sandbox), requests)
@@ -177,6 +181,33 @@ impl Sandbox {
             Phase::Ended(ending) => Some(ending.status(&self.id)),
         })
         .await
+    }
+
+    /// Anybody can connect to a public port, so those connections cannot take the owner's places.
+    pub fn take_place(&self, is_tunnel: bool) -> Result<OwnedSemaphorePermit, Status> {
+        let (places, what) = match is_tunnel {
+            true => (&self.open_tunnels, "connections to its ports"),
+            false => (&self.open_calls, "calls"),
+        };
+        places.clone().try_acquire_owned().map_err(|_| {
+            Status::unavailable(format!(
+                "the sandbox already has {MAX_OPEN_CALLS} open {what}"
+            ))
+        })
+    }
+
+    /// As the host measures it.
+    pub fn disk_bytes(&self) -> u64 {
+        match &*self.phase.borrow() {
+            Phase::Running(instance, _) => instance.machine.usage().unwrap_or_default().disk_bytes,
+            _ => 0,
+        }
+    }
+
+    /// Kills it for a reason of the host's own.
+    pub fn evict(&self, reason: String) {
+        self.eviction.get_or_init(|| reason);
+        self.kill();
     }
 
     pub fn kill(&self) {

@@ -52,7 +52,7 @@ impl Owner {
         let (host, sandbox) = (self.host.clone(), self.sandbox.clone());
         let mut taking = pin!(host.pools.take(&origin, memory_use));
         let Some(taken) = sandbox.killed.run_until_cancelled(&mut taking).await else {
-            self.announce(killed());
+            self.announce(killed(&sandbox));
             // The kill is answered at once, but a driver cannot be stopped half way.
             if let Ok((instance, _)) = taking.await {
                 host.machines.remove(&instance.spec.id).await;
@@ -68,7 +68,7 @@ impl Owner {
             .run_until_cancelled(self.claim(&mut instance));
         match claim.await {
             Some(Ok(())) => self.run(instance, path).await,
-            None => self.end(&instance, killed()).await,
+            None => self.end(&instance, killed(&sandbox)).await,
             Some(Err(status)) => {
                 host.machines.remove(&instance.spec.id).await;
                 self.fail(status);
@@ -115,7 +115,7 @@ impl Owner {
         // Changes are awaited beside the rest, so that a guest that stalls one still ends on time.
         let ending = tokio::select! {
             biased;
-            () = sandbox.killed.cancelled() => killed(),
+            () = sandbox.killed.cancelled() => killed(&sandbox),
             death = instance.machine.died() => died(death, sandbox.resources),
             () = expiry(&sandbox) => Ending::new(EndCause::Expired, "its time ran out"),
             () = host.shutdown.cancelled() => return,
@@ -158,7 +158,8 @@ impl Owner {
             if let Err(error) = instance.guest().claim(key, identity).await {
                 // A guest that will not give up root cannot be left running.
                 tracing::warn!(sandbox = %self.sandbox.id, %error, "a guest refused its new policy");
-                self.sandbox.kill();
+                self.sandbox
+                    .evict("its guest agent did not take a change of policy".into());
             }
             self.save(instance)?;
         }
@@ -232,8 +233,11 @@ async fn fetch_rules(host: Arc<Host>, sandbox: Arc<Sandbox>) {
     }
 }
 
-fn killed() -> Ending {
-    Ending::new(EndCause::Killed, "it was killed")
+fn killed(sandbox: &Sandbox) -> Ending {
+    match sandbox.eviction.get() {
+        Some(reason) => Ending::new(EndCause::Crashed, reason),
+        None => Ending::new(EndCause::Killed, "it was killed"),
+    }
 }
 
 fn died(death: Death, resources: Resources) -> Ending {

@@ -1,13 +1,15 @@
 //! Moves a guest's changed files out of it and into another. The host never unpacks them.
 
+use std::io::SeekFrom;
 use std::path::Path;
 use std::time::Duration;
 
 use berth_proto::guest::{ExportChanges, Frame, ImportChanges, frame::Body, request::Call};
 use berth_proto::wire::CHUNK_BYTES;
+use berth_snapshotter::is_zeros;
 use bytes::BytesMut;
 use tokio::fs::File;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 use tokio::time::{Instant, timeout_at};
 
 use crate::guest::GuestError;
@@ -57,10 +59,16 @@ pub async fn export(instance: &Instance, into: &Path) -> Result<(), MachineError
                 return Err(MachineError::TooManyChanges(max_bytes >> 20));
             }
             allowance.earn(data.len());
-            file.write_all(&data).await?;
+            // A sparse file costs the guest no disk, so its holes must cost the host none.
+            if is_zeros(&data) {
+                file.seek(SeekFrom::Start(bytes)).await?;
+            } else {
+                file.write_all(&data).await?;
+            }
         }
     }
-    Ok(file.flush().await?)
+    file.flush().await?;
+    Ok(file.set_len(bytes).await?)
 }
 
 pub async fn import(instance: &Instance, archive: &Path) -> Result<(), MachineError> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::audit::{self, SYSTEM};
-use berth_model::{Caller, Event, HostId, OnTimeout, Sandbox, State, Wanted};
+use berth_model::{Caller, EndCause, Event, HostId, OnTimeout, Sandbox, State, Wanted};
 use berth_proto::host::{KillRequest, ThawRequest};
 use berth_store::Change;
 use futures::StreamExt;
@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::Capture;
 use crate::fleet::{self, CALL_WAIT};
+use crate::lifecycle::ending;
 use crate::{Error, ErrorKind, Scheduler, now};
 
 /// How long a sandbox that could not be paused at its deadline runs before the next attempt.
@@ -110,8 +111,21 @@ impl Scheduler {
             memory: sandbox.settings.on_timeout == OnTimeout::Pause,
             then: Wanted::Paused,
         };
-        let outcome = self.pause_now(sandbox, pause).await.map(drop);
-        outcome.inspect_err(|_| rests.insert(rests.ticket(), id, ()))
+        match self.pause_now(sandbox.clone(), pause).await {
+            Ok(_) => Ok(()),
+            // The sandbox itself is the obstacle, and must not outlive its deadline by being one.
+            Err(error)
+                if error.kind == ErrorKind::Conflict
+                    && self.reload(&sandbox).await?.lifecycle == sandbox.lifecycle =>
+            {
+                let reason = format!("its time ran out, and it could not be paused ({error})");
+                self.end(sandbox, &ending(EndCause::Expired, reason)).await
+            }
+            Err(error) => {
+                rests.insert(rests.ticket(), id, ());
+                Err(error)
+            }
+        }
     }
 
     async fn pause_now(&self, sandbox: Sandbox, pause: Pause<'_>) -> Result<Sandbox, Error> {

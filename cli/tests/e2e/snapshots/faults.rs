@@ -11,7 +11,9 @@ use berth_snapshotter::{Contents, ObjectsConfig, Snapshotter};
 use futures::future::join_all;
 use nix::sys::signal::Signal;
 
-use super::{CHANGE_FILES, CHECK_FILES, COUNTER, ask, create, fork_one, pause_and_resume, run, serve};
+use super::{
+    CHANGE_FILES, CHECK_FILES, COUNTER, ask, create, fork_one, pause_and_resume, run, serve,
+};
 use crate::harness::{Berth, eventually};
 
 #[tokio::test]
@@ -39,11 +41,17 @@ async fn a_stop_pauses_and_the_next_start_resumes(server: &mut Berth) {
 async fn a_pause_that_cannot_be_stored_leaves_the_sandbox_running(server: &Berth) {
     let sandbox = create(server).await;
     serve(&sandbox, COUNTER).await;
-    let (manifests, aside) = (objects(server).join("manifests"), objects(server).join("aside"));
+    let (manifests, aside) = (
+        objects(server).join("manifests"),
+        objects(server).join("aside"),
+    );
     fs::rename(&manifests, &aside).unwrap();
     fs::write(&manifests, "not a folder").unwrap();
     let error = sandbox.pause(Keep::Everything).await.unwrap_err();
-    assert!(error.to_string().contains("the object store failed"), "{error}");
+    assert!(
+        error.to_string().contains("the object store failed"),
+        "{error}"
+    );
     assert_eq!(ask(&sandbox).await, "2");
 
     fs::remove_file(&manifests).unwrap();
@@ -62,30 +70,52 @@ async fn lost_memory_is_named_and_the_files_still_boot(server: &Berth) {
     run(&sandbox, CHANGE_FILES).await;
     sandbox.pause(Keep::Everything).await.unwrap();
     let snapshot = eventually("the pause's audit row", async || {
-        let rows = server.cli(&["audit", "ls", "--sandbox", sandbox.id()]).json().await;
-        let pause = rows.as_array()?.iter().find(|row| row["kind"] == "sandbox.pause")?;
+        let rows = server
+            .cli(&["audit", "ls", "--sandbox", sandbox.id()])
+            .json()
+            .await;
+        let pause = rows
+            .as_array()?
+            .iter()
+            .find(|row| row["kind"] == "sandbox.pause")?;
         pause["detail"]["snapshot"].as_str()?.parse().ok()
     })
     .await;
     let store = ObjectsConfig::default().open(&objects(server)).unwrap();
     let manifest = Snapshotter::new(store).manifest(snapshot).await.unwrap();
-    let Contents::Sandbox { memory: Some(memory), .. } = manifest.contents else {
+    let Contents::Sandbox {
+        memory: Some(memory),
+        ..
+    } = manifest.contents
+    else {
         panic!("the pause kept no memory");
     };
     let chunks = memory.files.values().flat_map(|blob| &blob.chunks);
-    let names: Vec<_> = chunks.map(|chunk| format!("{}-{}", chunk.hash, chunk.serial)).collect();
+    let names: Vec<_> = chunks
+        .map(|chunk| format!("{}-{}", chunk.hash, chunk.serial))
+        .collect();
     let is_memory = |path: &PathBuf| names.iter().any(|name| path.ends_with(name));
     let lost = team_chunks(server).into_iter().filter(is_memory);
     lost.for_each(|path| fs::remove_file(path).unwrap());
     lose_cache(server);
 
     let error = sandbox.resume(Keep::Everything, None).await.unwrap_err();
-    assert!(error.to_string().contains(&format!("snapshot {snapshot} is damaged")), "{error}");
+    assert!(
+        error
+            .to_string()
+            .contains(&format!("snapshot {snapshot} is damaged")),
+        "{error}"
+    );
     sandbox.resume(Keep::FilesOnly, None).await.unwrap();
     run(&sandbox, CHECK_FILES).await;
     sandbox.kill().await.unwrap();
     // Later snapshots would otherwise count on the chunks that were deleted here.
-    let is_gone = async || (!objects(server).join(format!("manifests/{snapshot}")).exists()).then_some(());
+    let is_gone = async || {
+        (!objects(server)
+            .join(format!("manifests/{snapshot}"))
+            .exists())
+        .then_some(())
+    };
     eventually("the damaged snapshot to be collected", is_gone).await;
 }
 
@@ -98,13 +128,25 @@ async fn a_crash_at_any_moment_leaves_one_usable_copy(server: &mut Berth) {
                 pause_and_resume(&sandbox, Keep::Everything).await;
             }
         };
-        tokio::time::timeout(Duration::from_millis(delay_ms), cycling).await.unwrap_err();
+        tokio::time::timeout(Duration::from_millis(delay_ms), cycling)
+            .await
+            .unwrap_err();
         server.stop(Signal::SIGKILL).await;
         server.start().await;
-        eventually("the sandbox to run", async || sandbox.resume(Keep::Everything, None).await.ok()).await;
+        eventually("the sandbox to run", async || {
+            sandbox.resume(Keep::Everything, None).await.ok()
+        })
+        .await;
         assert_eq!(ask(&sandbox).await, (round + 2).to_string());
-        let records = || fs::read_dir(server.data_dir().join("host/machines")).unwrap().count();
-        eventually("one machine, with its two records", async || (records() == 2).then_some(())).await;
+        let records = || {
+            fs::read_dir(server.data_dir().join("host/machines"))
+                .unwrap()
+                .count()
+        };
+        eventually("one machine, with its two records", async || {
+            (records() == 2).then_some(())
+        })
+        .await;
     }
     sandbox.kill().await.unwrap();
 }
@@ -151,7 +193,14 @@ pub fn lose_cache(server: &Berth) {
 }
 
 fn team_chunks(server: &Berth) -> Vec<PathBuf> {
-    let paths = |dir| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    let paths = |dir| {
+        fs::read_dir(dir)
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+    };
     let scopes = paths(objects(server).join("chunks"));
-    scopes.filter(|scope| !scope.ends_with("built-in")).flat_map(paths).collect()
+    scopes
+        .filter(|scope| !scope.ends_with("built-in"))
+        .flat_map(paths)
+        .collect()
 }

@@ -78,13 +78,21 @@ async fn after_a_resume_the_clock_is_right_and_a_kill_still_finds_descendants() 
     let family = Command::shell("sleep 300 & setsid sleep 301 & wait");
     let parent = sandbox.start(family).await.unwrap();
     let sleepers = async || run(&sandbox, "pgrep -cx sleep || true").await;
-    eventually("both sleeps", async || (sleepers().await == "2").then_some(())).await;
+    eventually("both sleeps", async || {
+        (sleepers().await == "2").then_some(())
+    })
+    .await;
 
     sandbox.pause(Keep::Everything).await.unwrap();
     let refusal = sandbox.exec(Command::new("true")).await.unwrap_err();
     assert!(refusal.to_string().contains("is paused"), "{refusal}");
     tokio::time::sleep(Duration::from_secs(4)).await;
-    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+    let now = || {
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap()
+            .as_secs()
+    };
     let before = now();
     sandbox.resume(Keep::Everything, None).await.unwrap();
     let guest_time: u64 = run(&sandbox, "date +%s").await.parse().unwrap();
@@ -107,7 +115,10 @@ async fn snapshots_during_heavy_output_restore_to_guests_that_answer() {
             fork
         };
         let (_, fork) = tokio::join!(sandbox.exec(flood), fork);
-        assert_eq!(run(&fork, &format!("echo {round}")).await, round.to_string());
+        assert_eq!(
+            run(&fork, &format!("echo {round}")).await,
+            round.to_string()
+        );
         fork.kill().await.unwrap();
     }
     sandbox.kill().await.unwrap();

@@ -30,32 +30,53 @@ impl Seaweed {
         std::fs::write(dir.path().join("s3.json"), identities.to_string()).unwrap();
         let mut weed = Command::new("weed");
         weed.args(["server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"])
-            .args(["-master.telemetry=false", "-master.volumeSizeLimitMB=256", "-volume.max=32"])
+            .args([
+                "-master.telemetry=false",
+                "-master.volumeSizeLimitMB=256",
+                "-volume.max=32",
+            ])
             .args(["-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]);
         let mut listeners = Vec::new();
         for role in ["master", "volume", "filer", "s3"] {
             for flag in ["port.grpc", "port"] {
                 let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-                weed.arg(format!("-{role}.{flag}={}", listener.local_addr().unwrap().port()));
+                weed.arg(format!(
+                    "-{role}.{flag}={}",
+                    listener.local_addr().unwrap().port()
+                ));
                 listeners.push(listener);
             }
         }
         let endpoint = format!("http://{}", listeners.last().unwrap().local_addr().unwrap());
         drop(listeners);
-        weed.current_dir(&dir).stderr(Stdio::null()).kill_on_drop(true);
+        weed.current_dir(&dir)
+            .stderr(Stdio::null())
+            .kill_on_drop(true);
         let server = weed.spawn().unwrap();
         eventually("the bucket to be made", async || {
             let mut curl = Command::new("curl");
             curl.args(["-sf", "-X", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3"])
-                .args(["--user", "test-key:test-secret", &format!("{endpoint}/bucket")]);
+                .args([
+                    "--user",
+                    "test-key:test-secret",
+                    &format!("{endpoint}/bucket"),
+                ]);
             curl.output().await.unwrap().status.success().then_some(())
         })
         .await;
-        Self { server, endpoint, _dir: dir }
+        Self {
+            server,
+            endpoint,
+            _dir: dir,
+        }
     }
 
     fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.server.id().unwrap().cast_signed()), signal).unwrap();
+        kill(
+            Pid::from_raw(self.server.id().unwrap().cast_signed()),
+            signal,
+        )
+        .unwrap();
     }
 }
 
@@ -76,7 +97,10 @@ async fn a_store_that_times_out_once_blocks_neither_resume_nor_kill() {
 
     store.signal(Signal::SIGSTOP);
     let error = sandbox.resume(Keep::Everything, None).await.unwrap_err();
-    assert!(error.to_string().contains("the object store failed"), "{error}");
+    assert!(
+        error.to_string().contains("the object store failed"),
+        "{error}"
+    );
     store.signal(Signal::SIGCONT);
     sandbox.resume(Keep::Everything, None).await.unwrap();
     assert_eq!(ask(&sandbox).await, "2");
