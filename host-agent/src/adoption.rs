@@ -2,10 +2,13 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_proto::host::EndCause;
 use futures::StreamExt;
+use tokio::time::{Instant, sleep};
 
+use crate::driver::{DriverError, Machine, MachineSpec};
 use crate::guest::GuestKey;
 use crate::host::Host;
 use crate::machines::Instance;
@@ -14,6 +17,7 @@ use crate::sandbox::{Ending, Owner};
 use crate::storage::Root;
 
 const AT_ONCE: usize = 16;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn adopt_all(host: &Arc<Host>, leftovers: Vec<Leftover>) {
     let adopt_or_remove = async |leftover: Leftover| {
@@ -38,11 +42,9 @@ async fn adopt(host: &Arc<Host>, leftover: Leftover) -> io::Result<()> {
     let (Some(record), Some(sandbox)) = (leftover.machine, leftover.sandbox) else {
         return Err(io::Error::other("it was never claimed"));
     };
-    let adopted = host.machines.driver.adopt(&record.spec).await;
-    let Some(machine) = adopted.map_err(io::Error::other)? else {
+    let Some(machine) = reach(host, &record.spec).await.map_err(io::Error::other)? else {
         return Err(io::Error::other("it is no longer running"));
     };
-    machine.thaw().await.map_err(io::Error::other)?;
     let instance = Instance {
         root: Root {
             id: record.root,
@@ -59,4 +61,22 @@ async fn adopt(host: &Arc<Host>, leftover: Leftover) -> io::Result<()> {
     host.registry.adopt(owner.sandbox());
     host.machines.tasks.spawn(owner.adopt(instance));
     Ok(())
+}
+
+/// Giving up destroys the sandbox, and a runtime may only be busy with a snapshot that was cut short.
+async fn reach(host: &Host, spec: &MachineSpec) -> Result<Option<Arc<dyn Machine>>, DriverError> {
+    let give_up = Instant::now() + host.machines.patience * 4;
+    loop {
+        let attempt = async {
+            let machine = host.machines.driver.adopt(spec).await?;
+            if let Some(machine) = &machine {
+                machine.thaw().await?;
+            }
+            Ok::<_, DriverError>(machine)
+        };
+        match attempt.await {
+            Err(_) if Instant::now() < give_up => sleep(RETRY_PAUSE).await,
+            outcome => return outcome,
+        }
+    }
 }

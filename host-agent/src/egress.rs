@@ -101,9 +101,14 @@ impl Events for GatewayEvents {
         outcome: &'static str,
         detail: Value,
     ) -> Result<(), EventError> {
-        let recorded = self
-            .sandbox(id)?
-            .record(kind, &format!("sandbox:{id}"), outcome, detail);
+        let sandbox = self.sandbox(id)?;
+        // What left between a checkpoint and the pause would leave again after the resume.
+        tokio::select! {
+            biased;
+            () = sandbox.unheld() => {}
+            status = sandbox.gone() => return Err(event_error(status)),
+        }
+        let recorded = sandbox.record(kind, &format!("sandbox:{id}"), outcome, detail);
         recorded.map_err(|error| EventError(error.to_string()))
     }
 

@@ -51,6 +51,10 @@ impl Scheduler {
         if let Some(caller) = self.0.callers.get(&hash) {
             return Ok(caller);
         }
+        let _turn = self.anonymous_turn().await?;
+        if let Some(caller) = self.0.callers.get(&hash) {
+            return Ok(caller);
+        }
         let ticket = self.0.callers.ticket();
         let caller = self.store().caller(&credential).await?;
         let caller = caller.ok_or_else(|| refuse("the API key or token is unknown or revoked"))?;

@@ -33,11 +33,12 @@ mod types;
 mod upkeep;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use berth_model::{Caller, SandboxId};
 use berth_store::Store;
 use chrono::{DateTime, SubsecRound, Utc};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
@@ -55,6 +56,9 @@ pub use types::{
 
 /// Creates, kills and changes that may be under way at once.
 const MAX_OPERATIONS: usize = 4096;
+/// Queries at once for callers who have proved nothing yet, so that they cannot starve the rest.
+const ANONYMOUS_LOOKUPS: usize = 4;
+const ANONYMOUS_LOOKUP_WAIT: Duration = Duration::from_secs(30);
 
 /// Cheap to clone.
 #[derive(Clone)]
@@ -74,6 +78,7 @@ struct Shared {
     turns: turns::Turns,
     doubts: reconcile::Doubts,
     operations: Arc<Semaphore>,
+    anonymous_lookups: Semaphore,
 }
 
 impl Scheduler {
@@ -96,6 +101,7 @@ impl Scheduler {
             turns: turns::Turns::default(),
             doubts: reconcile::Doubts::default(),
             operations: Arc::new(Semaphore::new(MAX_OPERATIONS)),
+            anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
             store,
             config,
             shutdown,
@@ -122,6 +128,13 @@ impl Scheduler {
     {
         let task = self.spawn(work(self.clone()))?;
         task.await.map_err(Error::internal)?
+    }
+
+    /// Look in the cache again once this is held: whoever came before may have filled it.
+    async fn anonymous_turn(&self) -> Result<SemaphorePermit<'_>, Error> {
+        let turn = tokio::time::timeout(ANONYMOUS_LOOKUP_WAIT, self.0.anonymous_lookups.acquire());
+        let busy = || Error::new(ErrorKind::Unavailable, "the server is busy; try again");
+        turn.await.ok().and_then(Result::ok).ok_or_else(busy)
     }
 
     fn spawn<F>(&self, work: F) -> Result<JoinHandle<F::Output>, Error>

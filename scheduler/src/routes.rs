@@ -40,8 +40,13 @@ impl Scheduler {
         if let Some(route) = self.known_route(id).await {
             return Ok(route);
         }
+        let turn = self.anonymous_turn().await?;
+        if let Some(route) = self.0.routes.get(id) {
+            return Ok(route);
+        }
         let ticket = self.0.routes.ticket();
         let sandbox = self.store().sandbox_of_any_team(id).await?;
+        drop(turn);
         let mut sandbox = sandbox.ok_or_else(|| Error::no_sandbox(id.as_str()))?;
         if welcome(&self.tokens(id), &sandbox.settings.ingress) {
             sandbox = self.wake_on_traffic(sandbox).await?;
@@ -51,6 +56,7 @@ impl Scheduler {
 
     /// Of every team, the newest first.
     pub async fn running_routes(&self, limit: u32) -> Result<Vec<Route>, Error> {
+        let _turn = self.anonymous_turn().await?;
         let sandboxes = self.store().running_sandboxes(limit).await?;
         let route = |sandbox: &Sandbox| self.with_tokens(&sandbox.id, stored(sandbox));
         Ok(sandboxes.iter().map(route).collect())

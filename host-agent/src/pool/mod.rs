@@ -103,7 +103,12 @@ impl Pools {
             let instance = lock(&self.pools).get_mut(origin)?.ready.pop_front()?;
             self.to_refill.notify_one();
             self.changed.notify_one();
-            match instance.machine.thaw().await {
+            let wake = async {
+                instance.machine.thaw().await?;
+                // A frozen machine is the first that a host short of memory kills.
+                instance.unless_it_dies(instance.guest().ready()).await
+            };
+            match wake.await {
                 Ok(()) => return Some(instance),
                 Err(error) => {
                     tracing::warn!(%error, "a pooled machine did not wake");

@@ -57,9 +57,10 @@ fn refusal(request: &Request, policy: &SandboxPolicy) -> Option<String> {
             | Call::ExportChanges(_)
             | Call::ImportChanges(_),
         ) => "that call is the host's own",
-        // Only the guest knows which other names have ID 0, and it refuses those.
-        _ if policy.root_denied() && request.user == "root" => {
-            "the team's policy does not allow root in sandboxes"
+        // Only the guest knows which other names have ID 0, and it refuses those. `USER:GROUP`
+        // would hand out root's groups.
+        _ if policy.root_denied() && (request.user == "root" || request.user.contains(':')) => {
+            "the team's policy does not allow root, or a choice of group, in sandboxes"
         }
         Some(Call::Start(start)) => {
             let command = start.command.clone().unwrap_or_default();

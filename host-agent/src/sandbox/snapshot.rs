@@ -32,8 +32,10 @@ impl Sandbox {
         order: SnapshotOrder,
     ) -> Result<SnapshotResponse, Status> {
         let (instance, _) = self.running().await?;
-        // A pause that is being retried may have left it frozen.
-        self.thaw();
+        if order.freeze {
+            // A pause that is being retried may have left it frozen.
+            self.thaw();
+        }
         let Ok(turn) = timeout(TURN_WAIT, self.snapshot_turn.clone().lock_owned()).await else {
             return Err(Status::unavailable(
                 "another snapshot of the sandbox is under way; retry",

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use berth_model::{Caller, Sandbox, audit, limits};
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use serde_json::json;
 
 use super::Capture;
@@ -12,6 +12,8 @@ use crate::templates::Template;
 use crate::{Error, NewSandbox, Scheduler};
 
 pub const FORK_COUNT: RangeInclusive<u32> = 1..=100;
+/// So that other starts get their turn on a host in between.
+const PARALLEL_FORKS: usize = 4;
 
 impl Scheduler {
     /// The source runs on. Each fork has its memory, files, variables and network rules, and fails
@@ -54,7 +56,8 @@ impl Scheduler {
                 needs_memory: true,
             };
             let forks = (0..count).map(|_| scheduler.admit(&caller, &request, &template));
-            let forks = join_all(forks).await;
+            let forks = stream::iter(forks.collect::<Vec<_>>());
+            let forks = forks.buffered(PARALLEL_FORKS).collect::<Vec<_>>().await;
             scheduler.release(source.team, taken.id).await;
             Ok(forks)
         })
