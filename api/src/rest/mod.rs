@@ -18,7 +18,7 @@ use axum::Router;
 use axum::extract::OriginalUri;
 use axum::middleware::map_response;
 use axum::response::Response;
-use axum::routing::get;
+use axum::routing::{any, get};
 use berth_scheduler::PageRequest;
 use http::Method;
 use serde::{Deserialize, Serialize};
@@ -54,6 +54,8 @@ pub(crate) fn router(api: Api) -> Router {
         .layer(map_response(confine));
     Router::new()
         .nest(PREFIX, routes)
+        // The one path under the prefix that a nested fallback does not get.
+        .route(&format!("{PREFIX}/"), any(no_route))
         .merge(identity::routes())
         .with_state(api)
 }

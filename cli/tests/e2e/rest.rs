@@ -469,7 +469,9 @@ async fn other_bad_calls_name_their_cause() {
     }
     assert_refused(get("/sandboxes/missing"), 404, "not_found", "missing").await;
     assert_refused(get("/sandboxes/%00"), 404, "not_found", "").await;
-    assert_refused(get("/nothing"), 404, "not_found", "openapi.json").await;
+    for path in ["/nothing", "/", ""] {
+        assert_refused(get(path), 404, "not_found", "openapi.json").await;
+    }
     assert_refused(
         within(Method::GET, "exec"),
         405,
