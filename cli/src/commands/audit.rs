@@ -157,7 +157,7 @@ async fn tail(client: &Client, filter: &AuditFilter, limit: usize, output: Outpu
     rows.truncate(limit);
     loop {
         for row in &rows {
-            output.item(row, cells(row).join("  "))?;
+            output.item(row, line(row))?;
             seen = row.seq;
         }
         rows = client.audit_after(filter, seen).await?;
@@ -177,7 +177,11 @@ async fn verify(client: &Client, output: Output) -> Result<()> {
     Ok(())
 }
 
-pub fn cells(row: &AuditRow) -> [String; 7] {
+pub fn line(row: &AuditRow) -> String {
+    cells(row).join("  ")
+}
+
+fn cells(row: &AuditRow) -> [String; 7] {
     [
         row.seq.to_string(),
         row.time.to_rfc3339_opts(SecondsFormat::Secs, true),

@@ -20,6 +20,8 @@ use anyhow::Result;
 use berth_sdk::Client;
 use clap::{CommandFactory, Subcommand};
 
+#[cfg(feature = "server")]
+pub use self::audit::line as audit_line;
 use crate::output::{self, Output};
 
 #[derive(Subcommand)]
@@ -94,7 +96,7 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Rm(remove) => return remove.run(&client()?, output).await,
         Command::Snapshot(snapshot) => snapshot.run(&client()?, output).await?,
         Command::Pool(pool) => pool.run(&client()?, output).await?,
-        Command::Policy(policy) => policy.run(&client()?, output).await?,
+        Command::Policy(policy) => policy.run(output).await?,
         Command::Secret(secret) => secret.run(&client()?, output).await?,
         Command::Approvals(approvals) => approvals.run(&client()?, output).await?,
         Command::Audit(audit) => audit.run(&client()?, output).await?,

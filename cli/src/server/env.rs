@@ -41,11 +41,14 @@ pub fn print(dir: &DataDir, output: Output) -> Result<()> {
     if !output.is_json() {
         return output::write_bytes(text.as_bytes());
     }
-    let variables: BTreeMap<&str, &str> = text
-        .lines()
-        .filter_map(|line| line.strip_prefix("export ")?.split_once('='))
-        .collect();
-    output.item(&variables, "")
+    output.item(&parse(&text), "")
+}
+
+pub fn parse(text: &str) -> BTreeMap<&str, &str> {
+    let assignments = text.lines().filter_map(|line| line.strip_prefix("export "));
+    assignments
+        .filter_map(|assignment| assignment.split_once('='))
+        .collect()
 }
 
 fn read_once_started(dir: &DataDir) -> Result<String> {

@@ -8,6 +8,7 @@ mod env;
 mod installation;
 mod lock;
 mod master_key;
+pub mod self_test;
 mod up;
 
 use std::io::{self, IsTerminal, Write};

@@ -37,14 +37,21 @@ pub enum Policy {
         #[arg(long)]
         sandbox: Option<String>,
     },
+    /// Have a sandbox on this machine try what must not work, against mock servers (as root)
+    #[cfg(feature = "server")]
+    Test {
+        /// The policy to test [default: the team's, or without BERTH_URL the built-in one]
+        file: Option<PathBuf>,
+    },
 }
 
 impl Policy {
-    pub async fn run(self, client: &Client, output: Output) -> Result<()> {
+    pub async fn run(self, output: Output) -> Result<()> {
+        let client = Client::from_env;
         match self {
-            Self::Show => show(&client.policy().await?, output),
+            Self::Show => show(&client()?.policy().await?, output),
             Self::Apply { file } => {
-                let applied = client.apply_policy(&input::read_text(&file)?).await;
+                let applied = client()?.apply_policy(&input::read_text(&file)?).await;
                 let kept = || {
                     format!(
                         "{} was not applied, and the old policy stays",
@@ -54,17 +61,36 @@ impl Policy {
                 in_force(&applied.with_context(kept)?, output)
             }
             Self::Allow { hosts } => {
-                edit(&hosts, async |host| client.allow_host(host).await, output).await
+                edit(
+                    &hosts,
+                    async |host| client()?.allow_host(host).await,
+                    output,
+                )
+                .await
             }
             Self::Deny { hosts } => {
-                edit(&hosts, async |host| client.deny_host(host).await, output).await
+                edit(&hosts, async |host| client()?.deny_host(host).await, output).await
+            }
+            #[cfg(feature = "server")]
+            Self::Test { file } => {
+                let text = match file {
+                    Some(file) => input::read_text(&file)?,
+                    None if std::env::var_os("BERTH_URL").is_some() => {
+                        client()?.policy().await?.text
+                    }
+                    None => {
+                        output::note("BERTH_URL is not set, so this tests the built-in policy");
+                        String::new()
+                    }
+                };
+                crate::server::self_test::run(&text, output).await
             }
             Self::Check {
                 url,
                 method,
                 sandbox,
             } => {
-                let decision = client
+                let decision = client()?
                     .check_policy(&method, &url, sandbox.as_deref())
                     .await?;
                 output.item(
