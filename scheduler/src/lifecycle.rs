@@ -20,6 +20,15 @@ impl Scheduler {
             .await
     }
 
+    /// Ends the sandboxes that a shutdown paused, in place of resuming them.
+    pub async fn end_suspended(&self) -> Result<(), Error> {
+        let change = ending(EndCause::Killed, "it was ended by `berth down`".to_owned());
+        for (sandbox, _) in self.store().suspended_sandboxes().await? {
+            self.end(sandbox, &change).await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn end(&self, sandbox: Sandbox, change: &Change) -> Result<(), Error> {
         let sandbox = self.advance(sandbox, Event::KillRequested, change).await?;
         self.finish_kill(sandbox).await

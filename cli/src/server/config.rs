@@ -140,7 +140,14 @@ impl Config {
         let table = parse(&text).with_context(|| shown.to_string())?;
         let mut config = overlay(table, variables)?;
         let folder = std::path::absolute(file)?.with_file_name("");
-        config.host.cache_dir = folder.join(&config.host.cache_dir);
+        let (host, roots) = (&mut config.host, &mut config.egress.extra_roots);
+        for path in roots
+            .iter_mut()
+            .chain(&mut host.base_image)
+            .chain([&mut host.cache_dir])
+        {
+            *path = folder.join(&path);
+        }
         Ok(config)
     }
 }

@@ -1,6 +1,7 @@
 //! The installation's Postgres and Redis: the operator's own, or private ones.
 
 use std::future::pending;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use berth_store::Store;
@@ -8,6 +9,8 @@ use berth_store::local::{LocalError, LocalPostgres, LocalRedis};
 
 use super::config::DatabaseSettings;
 use super::installation::Installation;
+
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct PrivateServers {
@@ -33,7 +36,7 @@ impl PrivateServers {
         let redis_url = match &settings.redis_url {
             Some(url) => url,
             None => {
-                let server = LocalRedis::start(&dir.join("redis"), &run_dir).await?;
+                let server = start_redis(installation).await?;
                 self.redis.insert(server).url()
             }
         };
@@ -43,8 +46,8 @@ impl PrivateServers {
         Ok(store)
     }
 
-    /// Returns if either ends by itself.
-    pub async fn died(&self) -> LocalError {
+    /// Returns if Postgres ends. Redis holds nothing that matters, so it is just started again.
+    pub async fn watch(&mut self, installation: &Installation) -> LocalError {
         let postgres = async {
             match &self.postgres {
                 Some(server) => server.died().await,
@@ -52,10 +55,16 @@ impl PrivateServers {
             }
         };
         let redis = async {
-            match &self.redis {
-                Some(server) => server.died().await,
-                None => pending().await,
+            while let Some(server) = &mut self.redis {
+                let cause = server.died().await;
+                tracing::warn!(%cause, "starting Redis again");
+                tokio::time::sleep(RESTART_PAUSE).await;
+                match start_redis(installation).await {
+                    Ok(restarted) => *server = restarted,
+                    Err(error) => return error,
+                }
             }
+            pending().await
         };
         tokio::select! {
             error = postgres => error,
@@ -71,4 +80,8 @@ impl PrivateServers {
             server.stop().await;
         }
     }
+}
+
+async fn start_redis(installation: &Installation) -> Result<LocalRedis, LocalError> {
+    LocalRedis::start(&installation.dir.join("redis"), &installation.run_dir()).await
 }

@@ -3,19 +3,23 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use berth_snapshotter::ObjectsConfig;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use tokio::time::{Instant, sleep};
 
+use super::config::Config;
 use super::installation::{DataDir, Installation};
 use super::{Location, say};
 
+/// Tells the next start to end the sandboxes that a Ctrl-C had paused, and not to resume them.
+pub const MARKER: &str = "down";
 /// How long the server gets to obey each signal.
 const STOP_WAIT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub async fn run(location: Location) -> Result<()> {
-    let (dir, config) = location.load()?;
+    let dir = location.data_dir.resolve()?;
     stop_server(&dir).await?;
     if !dir.is_installation() {
         say(format!(
@@ -25,6 +29,16 @@ pub async fn run(location: Location) -> Result<()> {
         return Ok(());
     }
     let installation = Installation::open(dir)?;
+    installation.dir.write(MARKER, "")?;
+    // Neither a typo nor an object store that cannot be opened may keep sandboxes alive.
+    let mut config = location
+        .load()
+        .map(|(_, config)| config)
+        .unwrap_or_else(|error| {
+            say(format!("Going on without the configuration: {error:#}"));
+            Config::default()
+        });
+    config.objects = ObjectsConfig::default();
     let removed = berth_host_agent::remove_all(&installation.host_config(&config)?).await;
     removed.context("cannot end every sandbox")?;
     let run_dir = installation.run_dir();

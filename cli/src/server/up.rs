@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use super::config::Config;
 use super::database::PrivateServers;
 use super::installation::Installation;
-use super::{Location, env, master_key, say};
+use super::{Location, down, env, master_key, say};
 
 /// Streams never end by themselves, so clients get only this long to finish.
 const API_STOP_WAIT: Duration = Duration::from_secs(2);
@@ -140,6 +140,10 @@ impl Roles {
             .ok()
             .context("the host agent did not register; see the log above")?;
 
+        if installation.dir.read(down::MARKER)?.is_some() {
+            scheduler.end_suspended().await?;
+            installation.dir.remove(down::MARKER)?;
+        }
         let unresumed = scheduler.resume_suspended().await?;
         if unresumed > 0 {
             say(format!(
@@ -151,7 +155,7 @@ impl Roles {
         say(welcome(installation, &url));
 
         tokio::select! {
-            error = self.databases.died() => Err(error.into()),
+            error = self.databases.watch(installation) => Err(error.into()),
             Some(ended) = self.api.join_next() => {
                 ended?.context("the API stopped")?;
                 bail!("the API stopped")

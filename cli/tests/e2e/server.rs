@@ -119,6 +119,15 @@ async fn sandboxes_and_keys_outlive_the_server_until_down() {
     server.start().await;
     let forgotten = async || client.get(sandbox.id()).await.err();
     eventually("the sandbox to be known as ended", forgotten).await;
+
+    let paused = client.create(&NewSandbox::default()).await.unwrap();
+    server.stop(Signal::SIGTERM).await;
+    at(&server, &["down", "--config", "/nonexistent"])
+        .ok()
+        .await;
+    server.start().await;
+    let error = client.get(paused.id()).await.err().unwrap();
+    assert!(error.to_string().contains("berth down"), "{error}");
 }
 
 #[tokio::test]

@@ -20,8 +20,8 @@ pub use self::cli::{Cli, berth};
 pub use self::mock::Mock;
 
 const DATA_DIR: &str = "data dir";
-/// The first start on a machine builds the `base` template.
-const START_WAIT: Duration = Duration::from_secs(20 * 60);
+/// A machine's first start builds the `base` image, and an installation's first pause stores it.
+const IMAGE_WAIT: Duration = Duration::from_secs(20 * 60);
 /// Far more than anything needs, so that a loaded machine fails no test.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -81,7 +81,7 @@ impl Berth {
             .spawn();
         self.server = Some(server.unwrap());
 
-        let deadline = Instant::now() + START_WAIT;
+        let deadline = Instant::now() + IMAGE_WAIT;
         while !env_file.exists() {
             let alive = self.server.as_mut().unwrap().try_wait().unwrap().is_none();
             assert!(
@@ -108,7 +108,8 @@ impl Berth {
 
     pub async fn ended(&mut self) -> ExitStatus {
         let mut server = self.server.take().expect("the server is not running");
-        eventually("the server to end", async || server.try_wait().unwrap()).await
+        let ended = async || server.try_wait().unwrap();
+        within(IMAGE_WAIT, "the server to end", ended).await
     }
 
     pub fn pid(&self) -> Pid {
@@ -195,8 +196,12 @@ impl Drop for Berth {
 }
 
 /// Polls until `probe` finds something.
-pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+pub async fn eventually<T>(what: &str, probe: impl AsyncFnMut() -> Option<T>) -> T {
+    within(PATIENCE, what, probe).await
+}
+
+async fn within<T>(wait: Duration, what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + wait;
     loop {
         if let Some(found) = probe().await {
             return found;
