@@ -39,6 +39,13 @@ pub struct HeldRequest {
     pub body_continues: bool,
 }
 
+impl HeldRequest {
+    /// For whatever outlasts the decision or leaves Berth, since a query may hold a credential.
+    pub fn url_without_query(&self) -> &str {
+        self.url.split_once('?').map_or(&self.url, |(path, _)| path)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Approval {
     pub id: ApprovalId,

@@ -216,7 +216,8 @@ pub(crate) fn longest_life(policy: &TeamPolicy) -> Option<Duration> {
 
 fn too_long(longest: Duration) -> Error {
     let seconds = longest.as_secs();
-    let message =
-        format!("the team's policy lets a sandbox live for {seconds} seconds in all; ask for less");
+    let message = format!(
+        "the team's policy lets a sandbox run for {seconds} seconds at a time; ask for less"
+    );
     Error::new(ErrorKind::Denied, message)
 }

@@ -30,6 +30,11 @@ pub enum PolicyChange {
 impl PolicyChange {
     fn applied_to(&self, text: &str) -> Result<String, PolicyError> {
         match self {
+            // A failed export leaves such a file, and it would lift the ceiling and every rule.
+            Self::Replace(text) if text.trim().is_empty() => Err(PolicyError {
+                line: None,
+                message: "it is empty; for the built-in policy, write the line [egress]".to_owned(),
+            }),
             Self::Replace(text) => Ok(text.clone()),
             Self::Allow(host) => policy::allow_host(text, host),
             Self::Deny(host) => policy::deny_host(text, host),

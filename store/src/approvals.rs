@@ -17,6 +17,8 @@ use crate::{Store, StoreError};
 
 /// How long a request counts as held after its replica last said so.
 const HOLD: Duration = Duration::from_secs(15);
+/// Of each sandbox, since a guest can send and hang up without end. The audit trail has them all.
+const SETTLED_KEPT: i64 = 100;
 
 struct ApprovalRow {
     id: Uuid,
@@ -87,11 +89,12 @@ pub fn approval_event(approval: &Approval) -> Event {
         "approval": approval.id,
         "rule": request.rule,
         "method": request.method,
-        "url": request.url,
+        "url": request.url_without_query(),
         "scope": approval.scope,
     });
+    let sandbox = format!("sandbox:{}", approval.sandbox);
     let (kind, actor) = match approval.state {
-        ApprovalState::Waiting => ("approval.request", "sandbox"),
+        ApprovalState::Waiting => ("approval.request", &*sandbox),
         _ => (
             "approval.decide",
             approval.decided_by.as_deref().unwrap_or(SYSTEM),
@@ -147,6 +150,16 @@ impl Store {
         if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Ok(false);
         }
+        let forget = sqlx::query!(
+            "DELETE FROM approvals WHERE id IN (
+                 SELECT id FROM approvals WHERE sandbox = $1 AND state <> 'waiting' AND scope = 'once'
+                     AND held_until < now()
+                 ORDER BY id DESC OFFSET $2
+             )",
+            approval.sandbox.as_str(),
+            SETTLED_KEPT,
+        );
+        forget.execute(&mut *transaction).await?;
         record(&mut *transaction, approval.team, &approval_event(approval)).await?;
         transaction.commit().await?;
         Ok(true)

@@ -1,7 +1,7 @@
 //! How rows are chained, and how a chain is checked.
 //!
 //! Each row's hash covers the row and the hash before it, under a key that the database does not
-//! hold. So nobody with only SQL can change, add or remove a row within the chain. Its end is pinned
+//! hold. So nobody with only SQL can change, insert or remove a row once it is chained. Its end is pinned
 //! by links that are kept elsewhere.
 
 use serde::{Deserialize, Serialize};
@@ -225,6 +225,9 @@ mod tests {
         let mut event = Event::new("sandbox.create", "key:a", json!({}));
         (event.id, event.time) = (Uuid::nil(), chrono::DateTime::UNIX_EPOCH);
         let hash = hex::encode(key().extend(&Link::default(), &event).hash);
-        assert_eq!(hash, "KNOWN");
+        assert_eq!(
+            hash,
+            "ccf3d5bc2b29fa7de829055e0b7f62924a74c7b8bc45ec67e093a94b5005b520"
+        );
     }
 }

@@ -96,7 +96,7 @@ impl Webhook {
 }
 
 impl Scheduler {
-    /// Headers and body stay here: whoever may see them asks the API.
+    /// Query, headers and body stay here: whoever may see them asks the API.
     pub(super) fn announce(&self, approval: &Approval) {
         let Some(webhook) = self.0.config.webhook.clone() else {
             return;
@@ -116,7 +116,7 @@ impl Scheduler {
                 "started_by": approval.started_by,
                 "rule": request.rule,
                 "method": request.method,
-                "url": request.url,
+                "url": request.url_without_query(),
                 "expires_at": approval.expires_at,
             },
         });

@@ -50,6 +50,15 @@ impl Scheduler {
         let checkpoints = &self.0.checkpoints;
         let (floor, mut faults) = self.floor(team).await?;
         let (statements, unsigned) = checkpoints.read_all(team, Claim::Checkpoints).await?;
+        // Retention removes the floor's own checkpoint last, so without it no row may lie below.
+        if floor.seq > 0 && statements.iter().all(|kept| kept.link.seq != floor.seq) {
+            let below = Filter {
+                before_seq: floor.seq.checked_add(1),
+                ..Filter::default()
+            };
+            let strays = self.store().audit_rows(team, &below, 1).await?;
+            faults.extend(strays.iter().map(|row| Fault::Changed(row.seq)));
+        }
         let statements = statements.into_iter().chain(checkpoints.last_written(team));
         let mut pins: Vec<_> = statements.map(|statement| statement.link).collect();
         let checkpointed_through = pins.iter().map(|pin| pin.seq).max().unwrap_or(floor.seq);

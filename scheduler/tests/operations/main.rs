@@ -6,8 +6,12 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
 mod access;
+mod approvals;
+mod audit;
 mod create;
 mod host;
 mod listing;
+mod policy;
 mod repair;
 mod rig;
+mod secrets;

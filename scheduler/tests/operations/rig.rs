@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use berth_model::audit::Filter;
 use berth_model::{Caller, Sandbox, SandboxFilter, State};
 use berth_proto::transport;
 use berth_scheduler::{
-    Bootstrap, Error, ErrorKind, NewSandbox, PageRequest, Scheduler, SchedulerConfig,
+    Bootstrap, Error, ErrorKind, NewSandbox, PageRequest, PolicyChange, Scheduler, SchedulerConfig,
 };
 use berth_store::Store;
 use berth_store::local::{LocalPostgres, LocalRedis};
@@ -50,6 +51,8 @@ pub struct Rig {
     /// For what no operation shows or does.
     pub db: PgPool,
     pub redis: Option<LocalRedis>,
+    /// For the next restart.
+    pub config: SchedulerConfig,
     urls: Urls,
     running: DropGuard,
     dir: TempDir,
@@ -62,12 +65,12 @@ struct Urls {
 }
 
 impl Urls {
-    async fn start_scheduler(&self) -> (Scheduler, DropGuard) {
+    async fn start_scheduler(&self, config: SchedulerConfig) -> (Scheduler, DropGuard) {
         let store = Store::connect(&self.postgres, &self.redis, "test")
             .await
             .unwrap();
         store.migrate().await.unwrap();
-        let (config, shutdown) = (SchedulerConfig::new([7; 32]), CancellationToken::new());
+        let shutdown = CancellationToken::new();
         let scheduler = Scheduler::start(store, config, shutdown.clone()).await;
         (scheduler.unwrap(), shutdown.drop_guard())
     }
@@ -98,7 +101,8 @@ impl Rig {
             .await
             .unwrap();
 
-        let (scheduler, running) = urls.start_scheduler().await;
+        let config = SchedulerConfig::new([7; 32]);
+        let (scheduler, running) = urls.start_scheduler(config.clone()).await;
         serve_control(&scheduler, dir.path());
         let credentials = scheduler.bootstrap(Bootstrap::default()).await.unwrap();
         let caller = scheduler.authenticate(&credentials.program_key).await;
@@ -109,11 +113,34 @@ impl Rig {
             scheduler,
             credentials,
             db,
+            config,
             urls,
             running,
             dir,
             _postgres: postgres,
         }
+    }
+
+    pub async fn admin(&self) -> Caller {
+        let token = &self.credentials.admin_token;
+        self.scheduler.authenticate(token).await.unwrap()
+    }
+
+    pub async fn apply(&self, policy: &str) {
+        let change = PolicyChange::Replace(policy.to_owned());
+        let admin = self.admin().await;
+        self.scheduler.change_policy(&admin, change).await.unwrap();
+    }
+
+    /// Each row of the first team's trail, as `KIND ACTOR OUTCOME`.
+    pub async fn trail(&self) -> Vec<String> {
+        let rows = self
+            .scheduler
+            .audit(&self.caller, Filter::default(), 1000, Duration::ZERO);
+        let events = rows.await.unwrap().into_iter().map(|row| row.event);
+        events
+            .map(|event| [event.kind, event.actor, event.outcome].join(" "))
+            .collect()
     }
 
     pub async fn add_host(&self) -> ScriptedHost {
@@ -122,7 +149,7 @@ impl Rig {
 
     /// Another scheduler on the same databases, to which no host reports.
     pub async fn replica(&self) -> (Scheduler, DropGuard) {
-        self.urls.start_scheduler().await
+        self.urls.start_scheduler(self.config.clone()).await
     }
 
     /// Replaces the scheduler by one that remembers nothing.
