@@ -251,7 +251,7 @@ impl Answers {
         promptly(async {
             let (mut items, mut bytes) = (Vec::new(), 0);
             while let Some(answer) = self.next().await? {
-                bytes += answer.encoded_len();
+                bytes += bytes_held(&answer);
                 if items.len() == MAX_GATHERED_ITEMS || bytes > MAX_GATHERED_BYTES {
                     let mib = MAX_GATHERED_BYTES >> 20;
                     let message = format!(
@@ -290,6 +290,22 @@ impl Stream for Answers {
         self.over = !matches!(answer, Some(Ok(_)));
         Poll::Ready(answer)
     }
+}
+
+/// About what an answer takes in memory. An empty string is 2 bytes on the wire and far more here.
+pub(crate) fn bytes_held(answer: &Body) -> usize {
+    let pairs = |entry: &Entry| entry.metadata.len();
+    let items = match answer {
+        Body::Entry(entry) => pairs(entry),
+        Body::FileEvent(event) => event.entry.as_ref().map_or(0, pairs),
+        Body::Environment(environment) => environment.env.len(),
+        Body::Process(process) => {
+            let command = process.command.as_ref();
+            command.map_or(0, |command| command.args.len() + command.env.len())
+        }
+        _ => 0,
+    };
+    answer.encoded_len() + items * size_of::<(String, String)>()
 }
 
 fn as_entry(body: Body) -> Option<Entry> {

@@ -11,6 +11,7 @@ import pytest
 from e2b import (
     AsyncSandbox,
     FilesystemEvent,
+    FileType,
     InvalidArgumentException,
     NotFoundException,
     RateLimitException,
@@ -121,7 +122,7 @@ def test_entries_are_made_moved_listed_and_removed(sandbox: Sandbox, folder: str
     listed = {entry.name: entry for entry in sandbox.files.list(folder, depth=2)}
     assert sorted(listed) == ["a", "c", "d", "link"]
     assert (listed["d"].owner, listed["d"].permissions) == ("user", "drwxr-xr-x")
-    assert listed["link"].symlink_target == f"{folder}/c"
+    assert (listed["link"].type, listed["link"].symlink_target) == (FileType.DIR, f"{folder}/c")
     sandbox.files.remove(folder)
     assert not sandbox.files.exists(folder)
 

@@ -62,8 +62,8 @@ def test_kill_reaches_every_descendant_after_a_resume(new_sandbox: SandboxFactor
 def test_connecting_keeps_the_wish_to_pause(new_sandbox: SandboxFactory) -> None:
     sandbox = new_sandbox(lifecycle={"on_timeout": "pause"})
     for _ in range(2):
-        sandbox.connect().set_timeout(1)
-        eventually(lambda: is_paused(sandbox))
+        sandbox.connect().set_timeout(0)
+        assert is_paused(sandbox)
     assert sandbox.kill()
 
 

@@ -16,6 +16,7 @@ use crate::{Error, ErrorKind, Scheduler, now};
 
 /// How long a sandbox that could not be paused at its deadline runs before the next attempt.
 pub(crate) const FAILED_PAUSE_REST: Duration = Duration::from_secs(10);
+const SETTLE_WAIT: Duration = Duration::from_secs(20);
 const PARALLEL_PAUSES: usize = 4;
 
 struct Pause<'a> {
@@ -54,6 +55,24 @@ impl Scheduler {
                 .await
         })
         .await
+    }
+
+    /// Like [`Self::get`], but a pause that is due is given a while to finish, so that a sandbox
+    /// past its deadline is not shown as running.
+    pub async fn get_settled(&self, caller: &Caller, id_or_name: &str) -> Result<Sandbox, Error> {
+        let sandbox = self.get(caller, id_or_name).await?;
+        if !sandbox.is_due_to_pause(now()) {
+            return Ok(sandbox);
+        }
+        let pause = self.operation(|scheduler| async move {
+            let _turn = scheduler.0.turns.wait(&sandbox.id).await;
+            let sandbox = scheduler.reload(&sandbox).await?;
+            scheduler.pause_if_due(sandbox).await
+        });
+        if let Ok(Err(error)) = tokio::time::timeout(SETTLE_WAIT, pause).await {
+            tracing::warn!(%error, "cannot pause a sandbox at its deadline");
+        }
+        self.get(caller, id_or_name).await
     }
 
     /// For a paused sandbox, whether its memory was kept with its files.

@@ -120,7 +120,7 @@ struct Lifecycle {
 impl Detail {
     pub async fn load(control: &Control, caller: &Caller, id: &str) -> Result<Self, Error> {
         let scheduler = &control.scheduler;
-        let sandbox = &scheduler.get(caller, id).await?;
+        let sandbox = &scheduler.get_settled(caller, id).await?;
         let mut egress = scheduler.network(caller, id).await?;
         let kept_memory = scheduler.paused_with_memory(sandbox).await?;
         // The token runs commands, so somebody who may only look does not get it.

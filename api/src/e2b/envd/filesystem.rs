@@ -168,7 +168,6 @@ impl From<guest::Entry> for Entry {
             modified_time: Timestamp::from_unix(modified.timestamp(), nanos).into(),
             symlink_target: entry.symlink_target,
             metadata: entry.metadata.into_iter().collect(),
-            is_symlink,
         }
     }
 }

@@ -19,6 +19,8 @@ use axum::response::Response;
 use axum::routing::get;
 use axum::{Extension, Json, Router};
 use berth_model::Pairs;
+use berth_proto::guest::GetEnvironment;
+use berth_proto::guest::request::Call;
 use berth_scheduler::{Route, Scheduler, Tokens};
 use http::StatusCode;
 use tokio::time::timeout;
@@ -118,7 +120,11 @@ async fn health(
 ) -> Result<StatusCode, ApiError> {
     let route = envd.route(&target, |_| false).await?;
     let guest = Guest::new(&envd.scheduler, route, HEALTH_ACTOR);
-    match timeout(HEALTH_WAIT, guest.environment()).await {
+    let probe = async {
+        let call = Call::GetEnvironment(GetEnvironment {});
+        guest.ask(call).await?.first().await
+    };
+    match timeout(HEALTH_WAIT, probe).await {
         Ok(Err(error @ (GuestError::Scheduler(_) | GuestError::Cut))) => {
             Err(ApiError::from(error).about(&target.sandbox))
         }

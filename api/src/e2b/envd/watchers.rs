@@ -14,7 +14,7 @@ use berth_proto::guest::frame::Body;
 use connectrpc::ConnectError;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::guest::{Answers, GuestError};
+use crate::guest::{Answers, GuestError, bytes_held};
 
 const MAX_WATCHERS_PER_SANDBOX: usize = 64;
 const MAX_HELD_BYTES: usize = 2 << 20;
@@ -127,7 +127,7 @@ impl Watchers {
 
 impl Watcher {
     fn hold(&mut self, answer: Body) -> Result<(), ConnectError> {
-        self.held_bytes += size_of::<FileEvent>() + answer.encoded_len();
+        self.held_bytes += size_of::<FileEvent>() + bytes_held(&answer);
         match answer {
             _ if self.held_bytes > MAX_HELD_BYTES => Err(ConnectError::resource_exhausted(
                 "the watcher stopped because too many events were waiting; poll more often",
