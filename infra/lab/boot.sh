@@ -85,11 +85,15 @@ run_qemu() {
   local slowdown=${LAB_SLOWDOWN:-8} khz speed
   khz=$(awk -v by="$slowdown" '/^cpu MHz/ { printf "%.0f", $4 * 1000 * by; exit }' /proc/cpuinfo)
   speed=$(LC_ALL=C awk -v by="$slowdown" 'BEGIN { print 1 / by }')
+  local arguments=(
+    console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off init_on_alloc=0
+    "tsc_early_khz=$khz" tsc=reliable no_timer_check
+  )
   timeout --foreground "$TIME_LIMIT" faketime -m -f "+0 x$speed" qemu-system-x86_64 \
     -nodefaults -no-reboot -display none -nic none \
     -machine q35 -accel tcg -cpu max -smp "${LAB_CPUS:-1}" -m "${LAB_MEMORY:-6G}" \
     -kernel "$KERNEL/vmlinuz" -initrd "$scratch/initramfs.cpio" \
-    -append "console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off init_on_alloc=0 tsc_early_khz=$khz tsc=reliable" \
+    -append "${arguments[*]}" \
     -drive "file=$root/root.ext4,format=raw,if=virtio,snapshot=on" \
     -drive "file=$images/images.ext4,format=raw,if=virtio,snapshot=on" \
     -drive "file=$scratch/run.ext4,format=raw,if=virtio,cache=unsafe" \
