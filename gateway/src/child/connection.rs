@@ -29,6 +29,9 @@ const REFUSAL_WAIT: Duration = Duration::from_secs(3);
 const SERVER_FIRST_WAIT: Duration = Duration::from_millis(20);
 /// For the rest of an opening that has begun, on a port other than the web's.
 const OPENING_WAIT: Duration = Duration::from_millis(500);
+const SSH: &str = "ssh";
+const SSH_GREETING: &[u8] = b"SSH-";
+const SSH_GREETING_WAIT: Duration = Duration::from_secs(5);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// A guest at its cap gets one audit row in this time, however often it tries.
 const CAP_RECORD_PERIOD: Duration = Duration::from_secs(1);
@@ -170,7 +173,9 @@ impl Connection {
     ) -> io::Result<()> {
         let (rules, destination) = (self.sandbox.rules(), self.unnamed());
         // A server may read as HTTP or TLS what we do not, and find another host's name in it.
-        let could_hide_a_name = self.on_web_port() && !seen.starts_with(b"SSH-");
+        let is_ssh = self.on_web_port() && seen.starts_with(SSH_GREETING);
+        let could_hide_a_name = self.on_web_port() && !is_ssh;
+        let protocol = if is_ssh { SSH } else { "tcp" };
         let condition = move |rules: &Rules| !could_hide_a_name || rules.policy.is_unrestricted();
         let planned = match Route::plan(&self.sandbox, &rules, &destination, Sight::Unopened).await
         {
@@ -183,7 +188,7 @@ impl Connection {
         };
         match planned {
             Ok(route) => {
-                self.pass_through(guest, &seen, &route, early, "tcp", condition)
+                self.pass_through(guest, &seen, &route, early, protocol, condition)
                     .await
             }
             Err(refusal) => self.refuse(&destination, "tcp", &refusal).await,
@@ -249,7 +254,7 @@ impl Connection {
 
     async fn pass_through(
         &self,
-        guest: TcpStream,
+        mut guest: TcpStream,
         seen: &[u8],
         route: &Route,
         early: Option<Early>,
@@ -264,10 +269,20 @@ impl Connection {
             Some(link) => Some(link),
             None => self.open(route, protocol).await,
         };
-        match link {
-            Some(link) => self.relay(guest, seen, link).await,
-            None => Ok(()),
+        let Some(mut link) = link else {
+            return Ok(());
+        };
+        // A web server would take `SSH-2.0 / HTTP/1.1` for a request, so it must say SSH first.
+        if protocol == SSH {
+            let mut greeting = [0; SSH_GREETING.len()];
+            let _ = timeout(SSH_GREETING_WAIT, link.wire.read_exact(&mut greeting)).await;
+            if greeting != SSH_GREETING {
+                let refusal = Refusal::denied("the server on this port does not speak SSH");
+                return self.refuse(&route.destination, protocol, &refusal).await;
+            }
+            guest.write_all(&greeting).await?;
         }
+        self.relay(guest, seen, link).await
     }
 
     /// Records the connection and dials it. A failure is recorded too.

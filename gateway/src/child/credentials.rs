@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use berth_model::policy::{Endpoint, HeaderTemplate, HostPattern, Piece};
-use http::header::{AUTHORIZATION, HOST};
+use berth_model::policy::{Endpoint, HeaderTemplate, HostPattern, Piece, header_may_hold_secret};
+use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use memchr::memmem;
 use serde_json::{Value, json};
@@ -82,6 +82,7 @@ pub struct Injection<'a> {
     sandbox: &'a Sandbox,
     rules: &'a Rules,
     endpoint: &'a Endpoint,
+    /// The server proves, by TLS, that it is `endpoint`.
     over_tls: bool,
     /// For the response.
     pub masker: Masker,
@@ -113,7 +114,10 @@ impl<'a> Injection<'a> {
 
     /// Fills the headers and records each use. Returns whether a credential went in.
     pub async fn apply(&mut self, headers: &mut HeaderMap) -> Result<bool, Refusal> {
-        for (name, value) in headers.iter_mut().filter(|(name, _)| **name != HOST) {
+        for (name, value) in headers
+            .iter_mut()
+            .filter(|(name, _)| header_may_hold_secret(name.as_str()))
+        {
             let login = (name == AUTHORIZATION)
                 .then(|| basic_login(value))
                 .flatten();

@@ -30,6 +30,11 @@ impl Masker {
         self.secrets.is_empty()
     }
 
+    pub fn longest(&self) -> usize {
+        let lengths = self.secrets.iter().map(|secret| secret.needle().len());
+        lengths.max().unwrap_or(0)
+    }
+
     /// `None` if there is nothing to hide.
     pub fn masked(&self, bytes: &[u8]) -> Option<Vec<u8>> {
         let mut masked = None;

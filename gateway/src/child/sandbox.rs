@@ -98,6 +98,7 @@ pub struct Sandbox {
     pub upstream_connections: Counter,
     pub pacer: Arc<Pacer>,
     pub lookups: Arc<Semaphore>,
+    pub open_requests: Counter,
     pub held_requests: Counter,
     pub held_bytes: Arc<Semaphore>,
 }
@@ -122,6 +123,7 @@ impl Sandbox {
             guest_connections: Counter::default(),
             upstream_connections: Counter::default(),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            open_requests: Counter::default(),
             held_requests: Counter::default(),
             held_bytes: Arc::new(Semaphore::new(MAX_HELD_BYTES)),
         })

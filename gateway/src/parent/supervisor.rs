@@ -46,7 +46,6 @@ struct Child {
 struct Wiring {
     backlog: Vec<Outgoing>,
     queue: mpsc::Receiver<Outgoing>,
-    replies: mpsc::Sender<Outgoing>,
     synced: watch::Sender<u64>,
     replace: CancellationToken,
 }
@@ -121,13 +120,13 @@ impl Supervisor {
     }
 
     fn wire(&self, child: &Child) -> Wiring {
-        let (replies, queue) = mpsc::channel(QUEUE_LENGTH);
+        let (orders, queue) = mpsc::channel(QUEUE_LENGTH);
         let synced = watch::Sender::new(0);
         let replace = CancellationToken::new();
         let mut table = lock(&self.shared.table);
         table.child = Some(ChildLink {
             process_id: child.process.id,
-            queue: replies.clone(),
+            queue: orders,
             synced: synced.subscribe(),
             replace: replace.clone(),
         });
@@ -136,7 +135,6 @@ impl Supervisor {
         Wiring {
             backlog: backlog.collect(),
             queue,
-            replies,
             synced,
             replace,
         }
@@ -150,9 +148,11 @@ impl Supervisor {
             sender,
         } = child;
         let (shared, synced) = (self.shared.clone(), wiring.synced);
+        // Apart from the orders, whose queue a busy guest must not be able to fill.
+        let (replies, to_send) = mpsc::channel(QUEUE_LENGTH);
         let cause = tokio::select! {
-            Err(error) = write(sender, wiring.backlog, wiring.queue) => error,
-            Err(error) = answer(receiver, &shared, &wiring.replies, &synced) => error,
+            Err(error) = write(sender, wiring.backlog, wiring.queue, to_send) => error,
+            Err(error) = answer(receiver, &shared, &replies, &synced) => error,
             error = self.tend(synced.subscribe()) => error,
             () = wiring.replace.cancelled() => io::Error::other("it has stopped reading"),
         };
@@ -203,12 +203,17 @@ async fn write(
     mut socket: OwnedWriteHalf,
     backlog: Vec<Outgoing>,
     mut queue: mpsc::Receiver<Outgoing>,
+    mut replies: mpsc::Receiver<Outgoing>,
 ) -> io::Result<()> {
     let mut backlog = backlog.into_iter();
     loop {
         let (message, sockets) = match backlog.next() {
             Some(outgoing) => outgoing,
-            None => queue.recv().await.ok_or(io::ErrorKind::BrokenPipe)?,
+            None => tokio::select! {
+                biased;
+                order = queue.recv() => order.ok_or(io::ErrorKind::BrokenPipe)?,
+                Some(reply) = replies.recv() => reply,
+            },
         };
         let pairs = sockets
             .iter()

@@ -117,3 +117,14 @@ async fn a_policy_that_now_denies_a_held_request_withdraws_it() {
     );
     assert_eq!(rig.api.connections(), 0);
 }
+
+#[tokio::test]
+async fn one_approval_cannot_cover_two_rules() {
+    let rig = Rig::start(egress(&ASKING.replace(
+        "}]",
+        "}, { host = 'api.test', methods = ['PUT'], action = 'ask' }]",
+    )))
+    .await;
+    let request = Request::post(URL).header("x-http-method-override", "PUT");
+    rig.send(request, "").await.expect(403, "different rules");
+}

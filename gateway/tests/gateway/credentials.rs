@@ -188,3 +188,57 @@ async fn an_unbound_secret_goes_anywhere_but_one_with_an_unreadable_binding_nowh
             .ends_with(PLACEHOLDER)
     );
 }
+
+#[tokio::test]
+async fn a_secret_enters_no_header_that_changes_the_request_or_is_echoed() {
+    let rig = Rig::start(holding(secret())).await;
+    let request = Request::post("https://api.test/").header("x-http-method-override", PLACEHOLDER);
+    rig.send(request.header("origin", PLACEHOLDER), "")
+        .await
+        .expect(200, "ok");
+    assert!(!format!("{:?}", rig.api.requests()).contains(VALUE));
+}
+
+#[tokio::test]
+async fn a_secret_bound_to_an_address_does_not_go_to_a_name_that_the_guest_chose() {
+    let bound = Secret {
+        hosts: vec!["203.0.113.1".into()],
+        ..secret()
+    };
+    let only = json!({"allowOut": ["203.0.113.1"], "denyOut": ["0.0.0.0/0"]});
+    let rig = Rig::start(holding(bound).requesting(only)).await;
+    let stream = rig.connect("203.0.113.1", 443).await.unwrap();
+    let stream = rig
+        .handshake(stream, "neighbour.test", "http/1.1")
+        .await
+        .unwrap();
+    crate::client::converse(
+        stream,
+        &format!("GET / HTTP/1.0\r\nX-Key: {PLACEHOLDER}\r\n\r\n"),
+    )
+    .await;
+    assert_eq!(rig.api.last_request().header("x-key"), PLACEHOLDER);
+}
+
+#[tokio::test]
+async fn a_held_body_does_not_tell_whether_a_guess_begins_a_secret() {
+    let asking = egress("default = ['*']\nrules = [{ host = 'other.test', action = 'ask' }]");
+    let rig = Rig::start(Terms {
+        secrets: vec![secret()],
+        ..asking
+    })
+    .await;
+    let padding = "A".repeat(4091);
+    for (guess, shown) in [
+        (&VALUE[..5], &VALUE[..5]),
+        ("wrong", "wrong"),
+        (VALUE, "*****"),
+    ] {
+        let sending = rig.send(
+            Request::post("https://other.test/"),
+            format!("{padding}{guess}tail"),
+        );
+        let (_, start) = tokio::join!(sending, async { rig.host.question().await.0.body_start });
+        assert!(start == format!("{padding}{shown}").as_bytes(), "{guess}");
+    }
+}

@@ -59,6 +59,19 @@ async fn a_frozen_child_is_replaced_with_the_rules_that_it_missed() {
     let rig = Rig::start(egress("default = ['other.test:2222']")).await;
     let mut before = rig.greeted("other.test").await.unwrap();
     let frozen = signal_child(&rig, Signal::SIGSTOP);
+    // Threads stop one by one, and one that still ran would take the update.
+    eventually("every thread has stopped", || {
+        let threads = fs::read_dir(format!("/proc/{frozen}/task"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let mut states =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
+        states
+            .all(|status| status.contains("State:\tT"))
+            .then_some(())
+    })
+    .await;
     rig.update(egress("default = ['api.test']")).await;
     assert!(!Path::new(&format!("/proc/{frozen}")).exists());
     assert!(!echoes(&mut before).await);

@@ -222,3 +222,28 @@ async fn bandwidth_is_capped_across_opened_and_unopened_connections() {
     // A lower bound, which a slow machine cannot break.
     assert!(start.elapsed() > Duration::from_secs(1));
 }
+
+#[tokio::test]
+async fn ssh_on_a_web_port_reaches_only_an_ssh_server() {
+    let rig = Rig::start(egress("default = ['other.test', '203.0.113.22']")).await;
+    let disguised = "SSH-2.0 / HTTP/1.1\r\nHost: api.test\r\n\r\n";
+    assert_eq!(
+        converse(rig.connect("other.test", 80).await.unwrap(), disguised).await,
+        ""
+    );
+    assert!(rig.other.requests().is_empty());
+
+    let listener = tokio::net::TcpListener::bind("203.0.113.22:443")
+        .await
+        .unwrap();
+    let serving = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        stream.write_all(b"SSH-2.0-server\r\n").await.unwrap();
+        stream.read_exact(&mut [0; 16]).await.unwrap();
+    };
+    let client = converse(
+        rig.connect("203.0.113.22", 443).await.unwrap(),
+        "SSH-2.0-client\r\n",
+    );
+    assert_eq!(tokio::join!(client, serving).0, "SSH-2.0-server\r\n");
+}

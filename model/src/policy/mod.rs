@@ -54,7 +54,10 @@ pub use edit::{allow_host, deny_host};
 pub use host::{Endpoint, Host, HostPattern, PatternError};
 pub use path::PathPattern;
 pub use preset::{Entry, Preset};
-pub use request::{EgressProxy, NetworkRequest, NetworkRule, ProxyTls, RequestError, Transform};
+pub use request::{
+    EgressProxy, NetworkRequest, NetworkRule, ProxyTls, RequestError, Transform,
+    header_may_hold_secret,
+};
 pub use rule::{Action, Method, Rule};
 pub use sandbox::{Decision, HeaderRule, SandboxPolicy};
 pub use team::{

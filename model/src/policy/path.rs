@@ -102,7 +102,8 @@ serde_as_text!(PathPattern, "a path such as /deploy/**");
 pub(super) fn readings(target: &str) -> BTreeSet<String> {
     let path = target.split('?').next().unwrap_or(target);
     let mut found = BTreeSet::from([path.to_owned()]);
-    let steps: [fn(&str) -> Vec<String>; 6] = [
+    let steps: [fn(&str) -> Vec<String>; 7] = [
+        without_leading_host,
         |path| vec![cut_at(path, '#').to_owned()],
         |path| vec![resolve_dots(path, true), resolve_dots(path, false)],
         decodings,
@@ -129,6 +130,18 @@ fn decodings(path: &str) -> Vec<String> {
     let only_dots = path.replace("%2e", ".").replace("%2E", ".");
     let repeated = std::iter::successors(Some(decode(path)), |path| Some(decode(path)));
     repeated.take(MAX_DECODINGS).chain([only_dots]).collect()
+}
+
+/// A server that parses the path as a relative URL reads `//a/b` as the host `a` and the path `/b`.
+fn without_leading_host(path: &str) -> Vec<String> {
+    let slashes = ['/', '\\'];
+    let rest = path.trim_start_matches(slashes);
+    let has_host = path.len() - rest.len() > 1;
+    let after_host = &rest[rest.find(slashes).unwrap_or(rest.len())..];
+    has_host
+        .then(|| after_host.to_owned())
+        .into_iter()
+        .collect()
 }
 
 /// Servlet containers read `/a;x/b` as `/a/b`.

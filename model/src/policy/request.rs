@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::preset::expand;
 use super::sandbox::FORMAT_VERSION;
 use super::{
-    Endpoint, Entry, HeaderRule, HeaderTemplate, Host, HostPattern, PatternError, Piece,
-    SandboxPolicy, TeamPolicy,
+    Action, Endpoint, Entry, HeaderRule, HeaderTemplate, Host, HostPattern, PatternError, Piece,
+    Rule, SandboxPolicy, TeamPolicy,
 };
 
 const MAX_ENTRIES: usize = 1000;
@@ -33,6 +33,20 @@ const FIXED_HEADERS: [&str; 9] = [
     "x-http-method-override",
     "x-method-override",
 ];
+
+/// Servers commonly repeat these in an altered form, which masking would miss.
+const ECHOED_HEADERS: [&str; 5] = [
+    "access-control-request-headers",
+    "access-control-request-method",
+    "origin",
+    "range",
+    "referer",
+];
+
+/// Whether a secret may be put into the header with this lower-case name.
+pub fn header_may_hold_secret(name: &str) -> bool {
+    !FIXED_HEADERS.contains(&name) && !ECHOED_HEADERS.contains(&name)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RequestError {
@@ -235,6 +249,10 @@ fn header_problem(name: &str, value: &HeaderTemplate) -> Option<&'static str> {
         Some("has a line break or another control character in its value")
     } else if value.pieces().is_none() {
         Some("has a reference other than ${e2b.secrets.NAME} or ${e2b.identity.tokens.NAME}")
+    } else if !header_may_hold_secret(&name.to_ascii_lowercase())
+        && value.pieces().is_some_and(|pieces| pieces.len() > 1)
+    {
+        Some("is often repeated by servers, so it cannot hold a secret")
     } else {
         None
     }
@@ -300,7 +318,10 @@ impl TeamPolicy {
         let ceiling = expand(&egress.ceiling, registries);
         let under_ceiling = |address: &Ipv4Addr| {
             let resolver = resolver_endpoint(*address);
+            let restricts =
+                |rule: &Rule| rule.action != Action::Allow && rule.host.concerns(&resolver);
             ceiling.iter().any(|limit| limit.grants(&resolver))
+                && !egress.rules.iter().any(restricts)
         };
         let header_rule = |(host, rules): (&String, &Vec<NetworkRule>)| {
             let owned = headers(rules).map(|(name, value)| (name.clone(), value.clone()));

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{HostPattern, PathPattern, PatternError};
 
@@ -73,12 +74,25 @@ serde_as_text!(Method, "an HTTP method");
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
+    #[serde(deserialize_with = "host_without_path")]
     pub host: HostPattern,
     /// Empty means every method.
     #[serde(default)]
     pub methods: Vec<Method>,
     pub path: Option<PathPattern>,
     pub action: Action,
+}
+
+/// Dropping the path of a pasted URL would widen an `allow` rule to the whole host.
+fn host_without_path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<HostPattern, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let rest = text.trim().trim_end_matches('/').split_once("://");
+    if rest.is_some_and(|(_, rest)| rest.contains('/')) {
+        return Err(D::Error::custom(
+            "a rule's `host` has a path; write that as `path`",
+        ));
+    }
+    text.parse().map_err(D::Error::custom)
 }
 
 impl Rule {

@@ -219,11 +219,12 @@ impl SandboxPolicy {
                 ));
             }
             // The addresses behind a wildcard cannot be listed, so any address might be one.
+            // Only the team can vouch for one, and not the sandbox's creator.
             let listed = |hosts: &HostPattern| !hosts.is_any_host() && hosts.grants(endpoint);
             if let Some(rule) = self
                 .restrictions()
                 .find(|rule| rule.host.is_wildcard_name())
-                && !self.granted().any(listed)
+                && !self.default.iter().chain(&self.ceiling).any(listed)
             {
                 return deny(format!(
                     "a bare address could be a way round the rule `{rule}`; use the host's name, \

@@ -9,6 +9,7 @@ use super::{Entry, HostPattern, Preset, Rule};
 use crate::Isolation;
 
 const MAX_POLICY_BYTES: usize = 256 * 1024;
+const MAX_CONNECTIONS: u32 = 8192;
 const MAX_APPROVAL_SECONDS: u64 = 24 * 60 * 60;
 const MAX_LIFETIME_SECONDS: u64 = 10 * 365 * 24 * 60 * 60;
 pub(super) const BYTE_ORDER_MARK: char = '\u{feff}';
@@ -53,6 +54,7 @@ pub struct EgressRules {
     pub ceiling: Vec<Entry>,
     pub rules: Vec<Rule>,
     pub open_all_tls: bool,
+    #[serde(deserialize_with = "connections")]
     pub max_connections: NonZeroU32,
     pub max_megabits_per_second: Option<NonZeroU32>,
 }
@@ -124,6 +126,15 @@ fn seconds<'de, D: Deserializer<'de>, const MAX: u64>(deserializer: D) -> Result
             "at most {MAX} seconds are allowed"
         ))),
     }
+}
+
+fn connections<'de, D: Deserializer<'de>>(deserializer: D) -> Result<NonZeroU32, D::Error> {
+    let count = NonZeroU32::deserialize(deserializer)?;
+    let too_many =
+        || D::Error::custom(format!("at most {MAX_CONNECTIONS} connections are allowed"));
+    (count.get() <= MAX_CONNECTIONS)
+        .then_some(count)
+        .ok_or_else(too_many)
 }
 
 fn lifetime<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {

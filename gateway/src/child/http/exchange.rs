@@ -27,12 +27,20 @@ use crate::lock;
 
 /// Marks a response as the gateway's own. Its value is the audit row's outcome.
 const OUTCOME_HEADER: &str = "x-berth-egress";
+const MAX_OPEN_REQUESTS: u32 = 1024;
 const MAX_TARGET_BYTES: usize = 16 * 1024;
 const RECORDED_PATH_CHARS: usize = 1024;
 const MAX_METHOD_BYTES: usize = 32;
 
 pub async fn answer(session: &Arc<Session>, request: Request<Incoming>) -> Response<ResponseBody> {
     let sandbox = &session.connection.sandbox;
+    let Some(_counted) = sandbox.open_requests.take(MAX_OPEN_REQUESTS) else {
+        // Not recorded, since a row would be more of the work that this bounds.
+        let reason =
+            format!("{MAX_OPEN_REQUESTS} requests of this sandbox already await an answer");
+        let refusal = Refusal::denied(reason).with_status(StatusCode::TOO_MANY_REQUESTS);
+        return explain(&refusal, session.is_http2);
+    };
     let secrets = credentials::masker(&sandbox.rules(), None);
     // The query is left out of the record: signed URLs carry their credentials there.
     let path: String = secrets
@@ -75,11 +83,18 @@ struct Question {
 impl Question {
     fn decide(&self, policy: &SandboxPolicy) -> Decision {
         let decide = |method: &String| policy.decide_request(&self.endpoint, method, &self.target);
-        let strictest = self
-            .methods
-            .iter()
-            .map(decide)
-            .max_by_key(|decision| decision.action);
+        let strictest = self.methods.iter().map(decide).reduce(|one, other| {
+            // An approval for the sandbox's life covers one rule, and must not pass a second.
+            if (one.action, other.action) == (Action::Ask, Action::Ask) && one.rule != other.rule {
+                let reason = "the request's method and its override fall under different rules";
+                return Decision {
+                    action: Action::Deny,
+                    rule: None,
+                    reason: reason.into(),
+                };
+            }
+            std::cmp::max_by_key(one, other, |decision| decision.action)
+        });
         strictest.unwrap_or_else(|| policy.decide_unopened(&self.endpoint))
     }
 }
@@ -136,8 +151,9 @@ async fn forward(
     // A secret may have been replaced or removed while the request was held.
     let rules = sandbox.rules();
     headers::prepare_request(&mut head.headers, session.is_http2, upgrade.as_ref());
-    let mut injection =
-        Injection::new(sandbox, &rules, endpoint, session.sight == Sight::OpenedTls);
+    // A destination that is allowed by its address proves only the name that the guest chose.
+    let is_proven = session.sight == Sight::OpenedTls && endpoint.host == *name;
+    let mut injection = Injection::new(sandbox, &rules, endpoint, is_proven);
     if injection.apply(&mut head.headers).await? {
         // An echo of the credential could not be found in a compressed response.
         head.headers
@@ -243,7 +259,7 @@ fn explain(refusal: &Refusal, is_http2: bool) -> Response<ResponseBody> {
         "refused"
     };
     let text = format!("Berth {verb} this request: {}.\n", refusal.reason);
-    // pip, npm and apt show a response's status line and not its body.
+    // Many clients show a response's status line and not its body.
     let phrase = format!(
         "{} (Berth: {})",
         refusal.status.canonical_reason().unwrap_or(""),

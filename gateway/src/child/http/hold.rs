@@ -162,27 +162,26 @@ async fn read_body(sandbox: &Sandbox, mut body: Incoming) -> Result<Bytes, Refus
 
 fn describe(head: &Parts, body: &[u8], url: &str, rule: String, secrets: &Masker) -> HeldRequest {
     let headers = head.headers.iter().map(|(name, value)| {
-        let shown = match SENSITIVE_WORDS
+        let mut shown = match SENSITIVE_WORDS
             .iter()
             .any(|word| name.as_str().contains(word))
         {
             true => "***".to_owned(),
-            false => secrets
-                .text(value.as_bytes())
-                .chars()
-                .take(SHOWN_HEADER_CHARS)
-                .collect(),
+            false => secrets.text(value.as_bytes()),
         };
+        if let Some((cut, _)) = shown.char_indices().nth(SHOWN_HEADER_CHARS) {
+            shown.replace_range(cut.., " [cut]");
+        }
         (name.to_string(), shown)
     });
-    let start = Bytes::copy_from_slice(&body[..body.len().min(SHOWN_BODY_BYTES)]);
-    let body_continues = body.len() > start.len();
-    // Fed as a stream, a secret that the cut runs through is left out too.
-    let mut stream = secrets.clone();
-    let mut body_start = stream.feed(start).to_vec();
-    if !body_continues {
-        body_start.extend(stream.finish());
-    }
+    // Only whole secrets are masked, and before the cut. If the start of one changed what is shown,
+    // whoever can list approvals could guess it byte by byte.
+    let searched = &body[..body.len().min(SHOWN_BODY_BYTES + secrets.longest())];
+    let mut body_start = secrets
+        .masked(searched)
+        .unwrap_or_else(|| searched.to_vec());
+    body_start.truncate(SHOWN_BODY_BYTES);
+    let body_continues = body.len() > SHOWN_BODY_BYTES;
     HeldRequest {
         method: head.method.to_string(),
         url: secrets.text(url.as_bytes()),

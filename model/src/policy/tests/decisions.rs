@@ -97,6 +97,7 @@ fn a_path_rule_holds_however_the_path_is_written() {
     let policy = policy(GUARDED);
     for path in [
         "//deploy//x",
+        "//host/deploy/x",
         "/./deploy/x",
         "/a/../deploy/x",
         "/%64eploy/x",
@@ -140,6 +141,9 @@ fn a_wildcard_restriction_closes_unlisted_addresses() {
     );
     assert!(reaches(&policy, "192.0.2.1"));
     assert!(!reaches(&policy, "192.0.2.2"));
+    let rule = "egress.rules = [{ host = '*.a.test', action = 'deny' }]";
+    let own_list = policy_with(rule, serde_json::json!({"allowOut": ["192.0.2.0/24"]}));
+    assert!(!reaches(&own_list, "192.0.2.2"));
 }
 
 #[test]

@@ -66,6 +66,12 @@ fn an_error_names_its_line_and_cause() {
             3,
             "allow, deny or ask",
         ),
+        (
+            "[[egress.rules]]\nhost = 'https://a.test/safe'",
+            2,
+            "has a path",
+        ),
+        ("[egress]\nmax_connections = 9000", 2, "at most 8192"),
         ("[[egress.rules]]\npath = 'deploy'", 2, "begin it with /"),
         (
             "[[egress.rules]]\nmethods = ['GET, POST']",

@@ -90,6 +90,10 @@ fn a_malformed_request_names_its_field_and_no_value() {
             header("a.test", "X-HTTP-Method-Override", "POST"),
             "cannot be set",
         ),
+        (
+            header("a.test", "Origin", "${e2b.secrets.a}"),
+            "cannot hold a secret",
+        ),
         (header("a.test", "X Key", "hunter2"), "invalid name"),
         (
             header("a.test", "X-Key", "hunter2${e2b.secret.x}"),
