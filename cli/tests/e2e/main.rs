@@ -4,6 +4,7 @@
 
 mod commands;
 mod doctor;
+mod egress;
 mod governance;
 mod grpc;
 mod harness;
