@@ -12,7 +12,8 @@ pub const MAX_TEMPLATE_NAME_BYTES: usize = 255;
 pub const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
 pub const MAX_MASK_HOST_BYTES: usize = 300;
 pub const MAX_HTTPS_PORTS: usize = 64;
-pub const CPUS: RangeInclusive<u32> = 1..=64;
+/// Firecracker has no more.
+pub const CPUS: RangeInclusive<u32> = 1..=32;
 pub const MEMORY_MIB: RangeInclusive<u32> = 128..=262_144;
 pub const POOL_TARGET: RangeInclusive<u32> = 0..=256;
 pub const PAGE_ITEMS: RangeInclusive<u32> = 1..=100;
