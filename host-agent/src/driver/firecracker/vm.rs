@@ -71,6 +71,12 @@ impl Vm {
         outputs: Outputs,
         patience: Duration,
     ) -> Result<Self, DriverError> {
+        // Firecracker takes one request at a time, and a host agent that was killed may have left
+        // it writing a snapshot.
+        let patience = match jail.outside(names::NEW_MEMORY).exists() {
+            true => patience + Operation::Snapshot(spec.resources).extra_time(),
+            false => patience,
+        };
         let version = fs::read_to_string(jail.outside(names::VERSION));
         Ok(Self(Arc::new(Parts {
             version: version.context("read the VM's version of Firecracker")?,

@@ -56,7 +56,7 @@ impl Operation<'_> {
         }
     }
 
-    pub(super) fn extra_time(self) -> Duration {
+    pub fn extra_time(self) -> Duration {
         match self {
             Self::Snapshot(resources) => {
                 Duration::from_secs((resources.memory_mib / SLOWEST_DISK_MIB_PER_SECOND).into())
