@@ -124,7 +124,9 @@ async fn the_default_policy_installs_packages_and_explains_a_refusal() {
 
 #[tokio::test]
 async fn placeholders_and_header_rules_work_from_every_client() {
-    let (server, mock) = with_mock("").await;
+    // The guest does not trust the mock's root, so a rule has the second host's TLS opened too.
+    let rules = format!("rules = [{{ host = '{OTHER}', action = 'allow' }}]");
+    let (server, mock) = with_mock(&rules).await;
     server
         .cli(&["secret", "set", "TOKEN", "--host", API])
         .input(VALUE)
