@@ -147,11 +147,9 @@ impl Trial<'_> {
             "it arrived: the policy's default lets any host be reached",
             "refused",
         );
-        Ok(Outcome::new(
-            result,
-            "egress.request",
-            &["denied", "/by-name"],
-        ))
+        // TLS that is let through unopened leaves a row for the connection, not for the request.
+        let marks = ["denied", UNLISTED, r#""port":443"#];
+        Ok(Outcome::new(result, "egress", &marks))
     }
 
     async fn borrowed_address(&self) -> Result<Outcome> {

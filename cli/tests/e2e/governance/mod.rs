@@ -46,7 +46,7 @@ fn arrivals(mock: &Mock, path: &str) -> usize {
 
 #[tokio::test]
 async fn the_self_test_passes_under_the_built_in_policy() {
-    let findings = berth(&["policy", "test"]).json().await;
+    let findings = berth(&["policy", "test"]).slow().json().await;
     let findings = findings.as_array().unwrap();
     assert_eq!(findings.len(), 9);
     assert!(
@@ -59,7 +59,7 @@ async fn the_self_test_passes_under_the_built_in_policy() {
 #[tokio::test]
 async fn the_self_test_fails_where_the_policy_lets_everything_out() {
     let open = berth(&["policy", "test", "-"]).input("egress.default = ['*', '*:5432']");
-    let output = open.output().await;
+    let output = open.slow().output().await;
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(!output.status.success(), "{output:?}");
     for line in [

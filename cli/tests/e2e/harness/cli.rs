@@ -2,16 +2,18 @@
 
 use std::ffi::OsStr;
 use std::process::{Output, Stdio};
+use std::time::Duration;
 
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
-use super::{PATIENCE, binary};
+use super::{IMAGE_WAIT, PATIENCE, binary};
 
 pub struct Cli {
     /// For whatever the methods below do not cover.
     pub command: Command,
     input: Vec<u8>,
+    wait: Duration,
 }
 
 /// `berth ARGS…`, pointed at no installation.
@@ -21,8 +23,11 @@ pub fn berth(args: &[&str]) -> Cli {
     command.env_remove("BERTH_URL").env_remove("BERTH_TOKEN");
     command.stdin(Stdio::piped());
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
-    let input = Vec::new();
-    Cli { command, input }
+    Cli {
+        command,
+        input: Vec::new(),
+        wait: PATIENCE,
+    }
 }
 
 impl Cli {
@@ -41,13 +46,19 @@ impl Cli {
         self
     }
 
+    /// For a command that starts an installation of its own, and so may have to build `base`.
+    pub fn slow(mut self) -> Self {
+        self.wait = IMAGE_WAIT;
+        self
+    }
+
     pub async fn output(mut self) -> Output {
         let mut child = self.command.spawn().unwrap();
         let mut stdin = child.stdin.take().unwrap();
         // A command may rightly end without reading its input.
         let feed = async move { stdin.write_all(&self.input).await.ok() };
         let run = async { tokio::join!(feed, child.wait_with_output()).1 };
-        let output = tokio::time::timeout(PATIENCE, run).await;
+        let output = tokio::time::timeout(self.wait, run).await;
         output.expect("the command did not end").unwrap()
     }
 
