@@ -9,8 +9,8 @@ use berth_model::Isolation;
 use serde::Serialize;
 
 use crate::cgroup;
-use crate::driver::firecracker::kvm;
 use crate::driver::firecracker::runtime::{Obstacle, Runtime, find_program};
+use crate::driver::firecracker::{kernel, kvm};
 use crate::driver::gvisor::Runsc;
 use crate::{HostSettings, IsolationChoice, image};
 
@@ -118,8 +118,10 @@ pub async fn examine(settings: &HostSettings, services: Vec<Check>) -> Vec<Check
         ),
         Check::new("tap devices", Scope::Firecracker, tap_devices()),
         program(Scope::Firecracker, "mke2fs", "e2fsprogs"),
-        program(Scope::Firecracker, "lz4", "lz4"),
     ]);
+    if !kernel::is_cached(&settings.cache_dir) {
+        checks.push(program(Scope::Firecracker, "lz4", "lz4"));
+    }
 
     checks.extend(hardening::checks(Path::new("/")));
     if on_v1 {

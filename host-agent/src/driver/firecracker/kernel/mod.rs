@@ -47,6 +47,10 @@ impl BootFiles {
     }
 }
 
+pub fn is_cached(cache_dir: &Path) -> bool {
+    cache_dir.join(FOLDER).exists()
+}
+
 /// Gives the kernel's folder in the cache, downloading the package first if need be.
 pub async fn fetch(cache_dir: &Path) -> Result<PathBuf, DriverError> {
     let folder = std::path::absolute(cache_dir.join(FOLDER)).context("find the cache")?;
