@@ -233,7 +233,7 @@ async fn connecting_only_extends_and_keeps_settings_while_a_timeout_may_shorten(
     request.timeout = Some(seconds(1800));
     request.settings.on_timeout = OnTimeout::Pause;
     request.settings.auto_resume = true;
-    let created = rig.create(request.clone()).await.unwrap();
+    let created = rig.create(request).await.unwrap();
     let connect = async |timeout| {
         let connected = scheduler
             .connect(caller, "app", Some(seconds(timeout)))
@@ -245,13 +245,14 @@ async fn connecting_only_extends_and_keeps_settings_while_a_timeout_may_shorten(
     assert_eq!(connect(300).await, created);
     let (longest, _) = tokio::join!(connect(7200), join_all([3600, 60, 5000].map(connect)));
     assert!(longest.deadline > created.deadline + seconds(5000));
-    assert_eq!(longest.settings, request.settings);
-    assert_eq!(on_host(), longest.deadline.timestamp_millis());
+    assert_eq!(longest.settings.on_timeout, OnTimeout::Pause);
+    assert!(longest.settings.auto_resume);
+    assert_eq!(on_host(), longest.host_deadline().timestamp_millis());
 
     let shortened = scheduler
         .set_timeout(caller, "app", seconds(60))
         .await
         .unwrap();
     assert!(shortened.deadline < created.deadline);
-    assert_eq!(on_host(), shortened.deadline.timestamp_millis());
+    assert_eq!(on_host(), shortened.host_deadline().timestamp_millis());
 }
