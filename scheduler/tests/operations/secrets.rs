@@ -63,7 +63,8 @@ async fn a_host_gets_only_the_secrets_that_its_sandbox_uses_and_every_change_to_
         secret.placeholder
     );
 
-    let expires_at = Some(Utc::now() + TimeDelta::hours(1));
+    let expiry = Utc::now() + TimeDelta::hours(1);
+    let expires_at = Some(expiry);
     let second = SecretChange {
         expires_at,
         ..value("two")
@@ -76,7 +77,7 @@ async fn a_host_gets_only_the_secrets_that_its_sandbox_uses_and_every_change_to_
     let [secret] = held(&rig, &sandbox).try_into().unwrap();
     assert_eq!(
         (&*secret.value, secret.expires_unix_ms),
-        ("two", expires_at.unwrap().timestamp_millis())
+        ("two", expiry.timestamp_millis())
     );
 
     rig.sql("UPDATE secrets SET expires_at = now() - interval '1 minute'")

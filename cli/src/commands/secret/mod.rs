@@ -110,7 +110,7 @@ impl Secret {
                     let stopped = format!("stopped at {name}, with {} imported", secrets.len());
                     secrets.push(terms.store(client, &name, value).await.context(stopped)?);
                 }
-                output.lines(&secrets, &secrets.iter().map(summary).collect::<Vec<_>>())
+                output.lines(&secrets, secrets.iter().map(summary).collect::<Vec<_>>())
             }
             Self::Bind { name, hosts } => {
                 let change = SecretChange {

@@ -115,7 +115,7 @@ fn report(findings: &[Finding], output: Output) -> Result<()> {
     };
     output.lines(
         findings,
-        &findings.iter().flat_map(describe).collect::<Vec<_>>(),
+        findings.iter().flat_map(describe).collect::<Vec<_>>(),
     )?;
     let failed = findings.iter().filter(|finding| !finding.passed).count();
     ensure!(failed == 0, "{failed} of {} checks failed", findings.len());
