@@ -53,17 +53,18 @@ impl Seaweed {
             .stderr(Stdio::null())
             .kill_on_drop(true);
         let server = weed.spawn().unwrap();
-        eventually("the bucket to be made", async || {
+        let put = async |path: &str| {
             let mut curl = Command::new("curl");
             curl.args(["-sf", "-X", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3"])
-                .args([
-                    "--user",
-                    "test-key:test-secret",
-                    &format!("{endpoint}/bucket"),
-                ]);
+                .args(["--user", "test-key:test-secret", "--max-time", "30"])
+                .args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"])
+                .args(path.contains('/').then_some("-dready"))
+                .arg(format!("{endpoint}/{path}"));
             curl.output().await.unwrap().status.success().then_some(())
-        })
-        .await;
+        };
+        eventually("the bucket to be made", async || put("bucket").await).await;
+        // It takes objects only once its volume server has joined.
+        eventually("an object to be taken", async || put("bucket/ready").await).await;
         Self {
             server,
             endpoint,
@@ -85,7 +86,7 @@ impl Seaweed {
 async fn a_store_that_times_out_once_blocks_neither_resume_nor_kill() {
     let store = Seaweed::start().await;
     let server = Berth::private(&format!(
-        "[objects]\nurl = 's3://bucket/prefix'\nendpoint = '{}'\ntimeout_seconds = 10\n\
+        "[objects]\nurl = 's3://bucket/prefix'\nendpoint = '{}'\n\
          access_key_id = 'test-key'\nsecret_access_key = 'test-secret'\n",
         store.endpoint
     ))
