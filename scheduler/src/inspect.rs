@@ -3,9 +3,9 @@
 use berth_model::{Caller, Sandbox, SandboxFilter, State, limits};
 use berth_proto::host::{LogLine, LogsRequest, MetricsRequest};
 use berth_store::SandboxKey;
-use chrono::DateTime;
 
 use crate::fleet::{self, CALL_WAIT};
+use crate::types::time_token;
 use crate::{Error, Metrics, Page, PageRequest, Scheduler};
 
 impl Scheduler {
@@ -41,14 +41,15 @@ impl Scheduler {
         if let Some(template) = &filter.template {
             limits::check_text("the template", template, limits::MAX_TEMPLATE_NAME_BYTES)?;
         }
-        let token = page.token.as_deref().filter(|token| !token.is_empty());
-        let malformed = || Error::invalid("the page token is not one that a listing gave");
-        let after = token.map(|token| parse_page_token(token).ok_or_else(malformed));
-        let after = after.transpose()?;
+        let after = page
+            .after()?
+            .map(|(started_at, id)| SandboxKey { started_at, id });
 
         let store = self.store();
         let items = store.sandboxes(caller.team, &filter, after.as_ref(), limit + 1);
-        Ok(Page::of(items.await?, limit, page_token))
+        Ok(Page::of(items.await?, limit, |last| {
+            time_token(last.started_at, &last.id)
+        }))
     }
 
     /// A sandbox that is paused or still starting has no samples.
@@ -87,17 +88,4 @@ impl Scheduler {
             Err(error) => Err(self.explain(sandbox.team, &sandbox.id, error).await),
         }
     }
-}
-
-fn page_token(last: &Sandbox) -> String {
-    format!("{}_{}", last.started_at.timestamp_micros(), last.id)
-}
-
-fn parse_page_token(token: &str) -> Option<SandboxKey> {
-    let (micros, id) = token.split_once('_')?;
-    let micros = micros.parse().ok().filter(|micros| *micros >= 0)?;
-    Some(SandboxKey {
-        started_at: DateTime::from_timestamp_micros(micros)?,
-        id: id.parse().ok()?,
-    })
 }

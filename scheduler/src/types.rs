@@ -1,10 +1,13 @@
 //! What the operations take and give.
 
+use std::fmt::Display;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::limits;
 use berth_model::{Access, HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
+use chrono::{DateTime, Utc};
 use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use serde::Serialize;
@@ -76,7 +79,26 @@ pub struct PageRequest {
     pub token: Option<String>,
 }
 
+/// The token for the page after this item, in a listing ordered by time and then ID.
+pub(crate) fn time_token(time: DateTime<Utc>, id: impl Display) -> String {
+    format!("{}_{id}", time.timestamp_micros())
+}
+
 impl PageRequest {
+    /// Reads what [`time_token`] wrote.
+    pub(crate) fn after<Id: FromStr>(&self) -> Result<Option<(DateTime<Utc>, Id)>, Error> {
+        let parse = |token: &str| {
+            let (micros, id) = token.split_once('_')?;
+            let micros = micros.parse().ok().filter(|micros| *micros >= 0)?;
+            Some((DateTime::from_timestamp_micros(micros)?, id.parse().ok()?))
+        };
+        let malformed = || Error::invalid("the page token is not one that a listing gave");
+        let token = self.token.as_deref().filter(|token| !token.is_empty());
+        token
+            .map(|token| parse(token).ok_or_else(malformed))
+            .transpose()
+    }
+
     pub(crate) fn checked_limit(&self) -> Result<u32, Error> {
         let limit = self.limit.unwrap_or(*limits::PAGE_ITEMS.end());
         Ok(limits::check_range(

@@ -1,12 +1,12 @@
 //! Snapshots that users take and keep. Each is a template.
 
 use berth_model::template::{DEFAULT_TAG, Defaults, Reference, Version};
-use berth_model::{Caller, Sandbox, SnapshotId, audit, limits};
+use berth_model::{Caller, Sandbox, audit, limits};
 use berth_store::{NewVersion, VersionFilter};
-use chrono::{DateTime, Utc};
 use serde_json::json;
 
 use super::Capture;
+use crate::types::time_token;
 use crate::{Error, Page, PageRequest, Scheduler, templates};
 
 #[derive(Clone, Debug, Default)]
@@ -73,9 +73,6 @@ impl Scheduler {
         page: PageRequest,
     ) -> Result<Page<Version>, Error> {
         let limit = page.checked_limit()?;
-        let token = page.token.as_deref().filter(|token| !token.is_empty());
-        let malformed = || Error::invalid("the page token is not one that a listing gave");
-        let after = token.map(|token| parse_page_token(token).ok_or_else(malformed));
         let reference = filter
             .name
             .as_deref()
@@ -88,13 +85,15 @@ impl Scheduler {
             reference: reference.as_ref(),
             only_snapshots: true,
             source_sandbox: filter.sandbox.as_deref(),
-            after: after.transpose()?,
+            after: page.after()?,
         };
         let items = self
             .store()
             .versions(Some(caller.team), &filter, limit + 1)
             .await?;
-        Ok(Page::of(items, limit, page_token))
+        Ok(Page::of(items, limit, |last| {
+            time_token(last.created_at, last.snapshot)
+        }))
     }
 
     /// What sandboxes made from a snapshot of this one start with.
@@ -106,14 +105,4 @@ impl Scheduler {
             env: self.store().sandbox_env(sandbox.team, &sandbox.id).await?,
         })
     }
-}
-
-fn page_token(last: &Version) -> String {
-    format!("{}_{}", last.created_at.timestamp_micros(), last.snapshot)
-}
-
-fn parse_page_token(token: &str) -> Option<(DateTime<Utc>, SnapshotId)> {
-    let (micros, id) = token.split_once('_')?;
-    let micros = micros.parse().ok().filter(|micros| *micros >= 0)?;
-    Some((DateTime::from_timestamp_micros(micros)?, id.parse().ok()?))
 }
