@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use berth_sdk::{AuditFilter, Command, Event, Input, NewSandbox, Sandbox};
 use serde_json::json;
 
-use crate::harness::{Berth, Mock, eventually};
+use crate::harness::{Berth, Mock, eventually, run};
 
 const API: &str = "api.example.test";
 const OTHER: &str = "other.example.test";
@@ -40,7 +40,7 @@ fetch(`https://${where}`, { headers: { authorization: `Bearer ${TOKEN}` } })'"#,
 ];
 
 /// An installation whose sandboxes reach both of a mock's hosts, with `more` under `[egress]`.
-async fn with_mock(more: &str) -> (Berth, Mock) {
+pub async fn with_mock(more: &str) -> (Berth, Mock) {
     let mock = Mock::start(&[API, OTHER]).await;
     let server = Berth::private(&format!("[scheduler]\npool_target = 0\n{}", mock.config())).await;
     let policy = format!("[egress]\ndefault = ['{API}', '{OTHER}']\n{more}");
@@ -65,12 +65,6 @@ async fn create(server: &Berth, new: NewSandbox) -> Sandbox {
 }
 
 /// Demands success, and returns the standard output.
-async fn run(sandbox: &Sandbox, script: &str) -> String {
-    let output = sandbox.exec(Command::shell(script)).await.unwrap();
-    assert!(output.status.success(), "{script}: {output:?}");
-    output.stdout
-}
-
 #[tokio::test]
 async fn the_default_policy_installs_packages_and_explains_a_refusal() {
     let server = Berth::shared().await;

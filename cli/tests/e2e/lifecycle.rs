@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::harness::{Berth, PATIENCE, eventually};
+use crate::harness::{Berth, PATIENCE, eventually, run};
 
 /// Without a pool, every machine belongs to a sandbox that the test asked for.
 const NO_POOL: &str = "[scheduler]\npool_target = 0\n";
@@ -29,12 +29,6 @@ fn keyed(key: &str) -> NewSandbox {
         idempotency_key: Some(key.to_owned()),
         ..NewSandbox::default()
     }
-}
-
-async fn run(sandbox: &Sandbox, script: &str) -> String {
-    let output = sandbox.exec(Command::shell(script)).await.unwrap();
-    assert!(output.status.success(), "{output:?}");
-    output.stdout
 }
 
 fn ids<'a>(sandboxes: impl IntoIterator<Item = &'a Sandbox>) -> BTreeSet<String> {

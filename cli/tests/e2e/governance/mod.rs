@@ -13,15 +13,7 @@ const OTHER: &str = "other.example.test";
 
 /// An installation whose sandboxes reach both hosts of a mock, with `more` added to its policy.
 async fn governed(more: &str) -> (Berth, Mock) {
-    let mock = Mock::start(&[API, OTHER]).await;
-    let server = Berth::private(&format!("[scheduler]\npool_target = 0\n{}", mock.config())).await;
-    let policy = format!("[egress]\ndefault = ['{API}', '{OTHER}']\nopen_all_tls = true\n{more}");
-    server
-        .cli(&["policy", "apply", "-"])
-        .input(policy)
-        .ok()
-        .await;
-    (server, mock)
+    crate::egress::with_mock(&format!("open_all_tls = true\n{more}")).await
 }
 
 async fn sandbox(server: &Berth, secrets: &[&str]) -> Sandbox {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use berth_sdk::Client;
+use berth_sdk::{Client, Sandbox};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::sync::OnceCell;
@@ -214,4 +214,14 @@ async fn within<T>(wait: Duration, what: &str, mut probe: impl AsyncFnMut() -> O
 /// The program under test: `BERTH_BIN`, such as an installed one, or else this build's.
 pub fn binary() -> String {
     std::env::var("BERTH_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_berth").to_owned())
+}
+
+/// Runs a script that must succeed, and gives its output.
+pub async fn run(sandbox: &Sandbox, script: &str) -> String {
+    let output = sandbox
+        .exec(berth_sdk::Command::shell(script))
+        .await
+        .unwrap();
+    assert!(output.status.success(), "{script}: {output:?}");
+    output.stdout
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use berth_sdk::{Command, Keep, NewSandbox, Sandbox};
 
-use crate::harness::{Berth, eventually};
+use crate::harness::{self, Berth, eventually};
 
 /// Counts in its memory alone, and tells the count when asked.
 const COUNTER: &str = r#"
@@ -24,9 +24,7 @@ const CHANGE_FILES: &str =
 const CHECK_FILES: &str = "grep kept kept && ! test -e /usr/bin/tac -o -e /usr/share/git-core";
 
 async fn run(sandbox: &Sandbox, script: &str) -> String {
-    let output = sandbox.exec(Command::shell(script)).await.unwrap();
-    assert!(output.status.success(), "{script}: {output:?}");
-    output.stdout.trim().to_owned()
+    harness::run(sandbox, script).await.trim().to_owned()
 }
 
 async fn create(server: &Berth) -> Sandbox {
