@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
 # Installs what Berth needs to build and run on Debian or Ubuntu, and nothing that is already there.
 #
-#   infra/setup.sh [--tests]     with --tests, also what `make test` needs
+#   infra/setup.sh                  what `make run` needs
+#   infra/setup.sh --tests          also what `make test` needs
+#   infra/setup.sh --deployment     also what the checks of the package and the Nomad jobs need
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -9,6 +11,10 @@ cd "$(dirname "$0")/.."
 readonly RUNSC_RELEASE=20240729
 readonly NODE_MAJOR=20
 readonly NODE_RELEASE=v22.11.0
+readonly SEAWEEDFS_RELEASE=4.18
+readonly NOMAD_RELEASE=1.11
+# Packages that come with a system service of the same name.
+readonly SERVICES=(redis-server docker-registry prometheus)
 
 export PATH=$HOME/.cargo/bin:$PWD/target/node/bin:$PATH:/usr/sbin:/sbin
 scratch=$(mktemp -d)
@@ -72,23 +78,69 @@ list_test_packages() {
   need git has git
   need python3-venv python3 -c 'import ensurepip'
   need shellcheck has shellcheck
+  need docker-registry has docker-registry
+  need prometheus has prometheus
+  need systemd has systemd-analyze
+  need openssl has openssl
+  if grep -qx 'ID=ubuntu' /etc/os-release; then
+    need chromium-browser has chromium
+  else
+    need chromium has chromium
+  fi
 }
 
-# Berth starts a Postgres and a Redis of its own, so packages that we add must not leave theirs running.
+# Berth and its tests start servers of their own, so packages that we add must not start theirs.
 install_packages() {
   ((${#missing[@]})) || return 0
   echo "setup: installing ${missing[*]}"
-  local no_cluster=/etc/postgresql-common/createcluster.d/berth-setup.conf
+  local no_cluster=/etc/postgresql-common/createcluster.d/berth-setup.conf no_start=/usr/sbin/policy-rc.d
+  local temporary=("$no_cluster") status=0 service
   refresh_package_lists
   echo 'create_main_cluster = false' >"$scratch/no-cluster"
   as_root install -D -m 644 "$scratch/no-cluster" "$no_cluster"
-  local status=0
-  apt_get install --no-install-recommends "${missing[@]}" || status=$?
-  as_root rm "$no_cluster"
-  ((status == 0)) || fail "could not install ${missing[*]}"
-  if [[ " ${missing[*]} " == *" redis-server "* && -d /run/systemd/system ]]; then
-    as_root systemctl disable --now redis-server
+  if [[ ! -e $no_start ]]; then
+    # shellcheck disable=SC2016 # The script that is written expands it.
+    printf '#!/bin/sh\ncase " %s " in *" ${1%%.service} "* | *" ${2%%.service} "*) exit 101 ;; esac\n' \
+      "${SERVICES[*]}" >"$scratch/no-start"
+    as_root install -m 755 "$scratch/no-start" "$no_start"
+    temporary+=("$no_start")
   fi
+  apt_get install --no-install-recommends "${missing[@]}" || status=$?
+  as_root rm "${temporary[@]}"
+  ((status == 0)) || fail "could not install ${missing[*]}"
+  for service in "${SERVICES[@]}"; do
+    if [[ " ${missing[*]} " == *" $service "* && -d /run/systemd/system ]]; then
+      as_root systemctl disable --now "$service"
+    fi
+  done
+  missing=()
+}
+
+# Newer releases of Debian and Ubuntu package it apart from Prometheus.
+install_promtool() {
+  need promtool has promtool
+  install_packages
+}
+
+# Only for this run: it is needed for nothing but the programs that it fetches.
+download_micromamba() {
+  local release=https://github.com/mamba-org/micromamba-releases/releases/latest/download program
+  program=micromamba-linux-$(uname -m | sed 's/x86_64/64/')
+  curl -fsSL --output-dir "$scratch" --remote-name-all "$release/$program" "$release/$program.sha256"
+  echo "$(cut -c 1-64 "$scratch/$program.sha256")  $scratch/$program" | sha256sum --check --quiet
+  install -D -m 755 "$scratch/$program" "$scratch/bin/micromamba"
+  PATH=$PATH:$scratch/bin
+}
+
+# install_from_conda_forge PROGRAM PACKAGE, for a program that is one file.
+# It goes where sudo's PATH finds it, since tests run as root.
+install_from_conda_forge() {
+  ! has "$1" || return 0
+  echo "setup: installing $1 in /usr/local/bin"
+  has micromamba || download_micromamba
+  micromamba create --quiet --yes --root-prefix "$scratch/mamba" --prefix "$scratch/$1" \
+    --override-channels --channel conda-forge "$2"
+  as_root install -m 755 "$scratch/$1/bin/$1" "/usr/local/bin/$1"
 }
 
 # Reads the first date in the text, as both gVisor's and Debian's version numbers hold one.
@@ -153,7 +205,8 @@ install_rust_linters() {
   fi
 }
 
-# E2B's package needs a newer Node than Debian 12 and Ubuntu 24.04 have, so it goes under target/.
+# The console's build and E2B's package need a newer Node than Debian 12 and Ubuntu 24.04 have,
+# so it goes under target/.
 install_node() {
   if has npm && at_least "$(node --version 2>/dev/null)" "v$NODE_MAJOR"; then
     return
@@ -168,9 +221,10 @@ install_node() {
 }
 
 case ${1-} in
-  '') for_tests=false ;;
-  --tests) for_tests=true ;;
-  *) fail "usage: infra/setup.sh [--tests]" ;;
+  '') for_tests=false for_deployment=false ;;
+  --tests) for_tests=true for_deployment=false ;;
+  --deployment) for_tests=true for_deployment=true ;;
+  *) fail "usage: infra/setup.sh [--tests | --deployment]" ;;
 esac
 
 list_server_packages
@@ -180,7 +234,12 @@ fi
 install_packages
 install_runsc
 install_rust
+install_node
 if $for_tests; then
   install_rust_linters
-  install_node
+  install_promtool
+  install_from_conda_forge weed "seaweedfs=$SEAWEEDFS_RELEASE"
+fi
+if $for_deployment; then
+  install_from_conda_forge nomad "nomad=$NOMAD_RELEASE"
 fi

@@ -82,7 +82,6 @@ impl Seaweed {
 }
 
 #[tokio::test]
-#[ignore = "needs SeaweedFS's `weed` on PATH"]
 async fn a_store_that_times_out_once_blocks_neither_resume_nor_kill() {
     let store = Seaweed::start().await;
     let server = Berth::private(&format!(
