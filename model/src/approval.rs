@@ -122,11 +122,9 @@ mod tests {
             (admin, starter, approve, false, Err(NotADecider::Starter)),
             (admin, starter, Ruling::Deny, false, Ok(())),
         ] {
-            let (team, actor) = (TeamId::random(), starter.to_owned());
-            let caller = Caller {
-                team,
-                actor,
-                person,
+            let caller = match person {
+                Some(role) => Caller::person(TeamId::random(), "ada", role),
+                None => Caller::program(TeamId::random(), "ci"),
             };
             assert_eq!(
                 check_decider(&caller, started_by, ruling, starter_may),

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::TeamId;
+use crate::{Forbidden, Permission, Permissions, TeamId};
 
 crate::word_enum! {
     /// A person's role, ordered from the least rights to the most.
@@ -22,6 +22,52 @@ pub struct Caller {
     pub actor: String,
     /// `None` for a program's key.
     pub person: Option<Role>,
+    pub permissions: Permissions,
+}
+
+impl Caller {
+    /// A key with every scope.
+    pub fn program(team: TeamId, name: &str) -> Self {
+        Self {
+            team,
+            actor: format!("key:{name}"),
+            person: None,
+            permissions: Permissions::of_scopes(&Permission::ALL),
+        }
+    }
+
+    pub fn person(team: TeamId, name: &str, role: Role) -> Self {
+        Self {
+            team,
+            actor: format!("person:{name}"),
+            person: Some(role),
+            permissions: Permissions::of_role(role),
+        }
+    }
+
+    /// An operator is also an administrator of every team.
+    pub fn into_operator(self) -> Self {
+        Self {
+            person: Some(Role::Administrator),
+            permissions: Permissions::all(),
+            ..self
+        }
+    }
+
+    pub fn may(&self, permission: Permission) -> bool {
+        self.permissions.contains(permission)
+    }
+
+    pub fn require(&self, permission: Permission) -> Result<(), Forbidden> {
+        match permission.least_role() {
+            _ if self.may(permission) => Ok(()),
+            _ if self.person.is_none() && permission.is_scope() => {
+                Err(Forbidden::Scope(permission))
+            }
+            Some(role) => Err(Forbidden::Role(role)),
+            None => Err(Forbidden::Operator),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@ mod ids;
 mod isolation;
 mod lifecycle;
 pub mod limits;
+mod permission;
 pub mod placement;
 pub mod policy;
 mod resources;
@@ -21,6 +22,7 @@ pub use caller::{Caller, Credential, CredentialKind, Role};
 pub use ids::{HostId, IdError, SandboxId, SnapshotId, TeamId};
 pub use isolation::{Isolation, UnknownIsolation};
 pub use lifecycle::{Event, Lifecycle, Refusal, State, Wanted};
+pub use permission::{Forbidden, Permission, Permissions};
 pub use resources::Resources;
 pub use sandbox::{
     End, EndCause, Ingress, OnTimeout, Pairs, Sandbox, SandboxFilter, Settings, StartPath,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_model::audit::Event;
 use berth_model::limits::{self, quoted};
 use berth_model::policy::{NetworkRequest, RequestError, TeamPolicy};
-use berth_model::{Access, Caller, HostId, Sandbox, SandboxId, TeamId};
+use berth_model::{Access, Caller, HostId, Permission, Sandbox, SandboxId, TeamId};
 use berth_store::{DeadlineChange, Place};
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
@@ -99,6 +99,7 @@ impl Scheduler {
         id_or_name: &str,
         network: NetworkRequest,
     ) -> Result<(), Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         let (sandbox, caller) = (self.get(caller, id_or_name).await?, caller.clone());
         self.operation(|scheduler| async move {
             let stored = scheduler.store_network(&caller, &sandbox, network).await;

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use aws_lc_rs::hmac::{self, HMAC_SHA256};
-use berth_model::{Caller, Credential, Role, SandboxId};
+use berth_model::{Caller, Credential, Permission, Role, SandboxId, TeamId};
 use berth_store::Wakeup;
+use serde_json::json;
 
 use crate::{Bootstrap, Error, ErrorKind, Scheduler, Tokens};
 
@@ -60,6 +61,21 @@ impl Scheduler {
         let caller = caller.ok_or_else(|| refuse("the API key or token is unknown or revoked"))?;
         self.0.callers.insert(ticket, hash, caller.clone());
         Ok(caller)
+    }
+
+    /// Every operation that needs more than reading starts with this. A refusal is audited.
+    pub async fn require(&self, caller: &Caller, permission: Permission) -> Result<(), Error> {
+        let Err(refusal) = caller.require(permission) else {
+            return Ok(());
+        };
+        let detail = json!({ "permission": permission });
+        self.record_refusal(caller, "permission.check", detail, Err(refusal.into()))
+            .await
+    }
+
+    /// The team whose trail also holds what concerns the whole installation.
+    pub async fn first_team(&self) -> Result<TeamId, Error> {
+        Ok(self.store().ensure_team(FIRST_TEAM).await?)
     }
 
     /// Makes the first team, with a program's key and an administrator's token. Only hashes are

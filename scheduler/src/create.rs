@@ -9,7 +9,7 @@ use berth_model::audit;
 use berth_model::limits::{self, quoted};
 use berth_model::placement::Demand;
 use berth_model::{
-    Caller, EndCause, Lifecycle, Resources, Sandbox, SandboxId, Settings, State, TeamId,
+    Caller, EndCause, Lifecycle, Permission, Resources, Sandbox, SandboxId, Settings, State, TeamId,
 };
 use berth_proto::host::MemoryUse;
 use berth_store::{Admission, Idempotency, Insertion};
@@ -27,6 +27,7 @@ const REPEAT_POLL: Duration = Duration::from_millis(25);
 
 impl Scheduler {
     pub async fn create(&self, caller: &Caller, request: NewSandbox) -> Result<Sandbox, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         check(&request)?;
         let (scheduler, caller) = (self.clone(), caller.clone());
         let (reply, outcome) = oneshot::channel();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::audit::Event;
-use berth_model::{Caller, Sandbox, limits};
+use berth_model::{Caller, Permission, Sandbox, limits};
 use berth_proto::host::SetDeadlineRequest;
 use berth_store::DeadlineChange;
 use serde_json::json;
@@ -32,6 +32,7 @@ impl Scheduler {
         id_or_name: &str,
         timeout: Duration,
     ) -> Result<Sandbox, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         limits::check_timeout(timeout)?;
         let sandbox = self.get(caller, id_or_name).await?;
         self.move_deadline(caller, sandbox, timeout, DeadlineChange::Replace)

@@ -1,7 +1,7 @@
 //! The one error that operations give. Its message is fit to show to the caller.
 
 use berth_model::limits::LimitError;
-use berth_model::{Sandbox, UnknownIsolation, UnknownWord};
+use berth_model::{Forbidden, Sandbox, UnknownIsolation, UnknownWord};
 use berth_store::StoreError;
 use tonic::{Code, Status};
 
@@ -72,6 +72,12 @@ impl Error {
 impl From<LimitError> for Error {
     fn from(error: LimitError) -> Self {
         Self::invalid(error.to_string())
+    }
+}
+
+impl From<Forbidden> for Error {
+    fn from(error: Forbidden) -> Self {
+        Self::new(ErrorKind::Denied, error.to_string())
     }
 }
 

@@ -1,6 +1,8 @@
 //! Changes of lifecycle, and killing.
 
-use berth_model::{Caller, End, EndCause, Event, Refusal, Sandbox, SandboxId, State, TeamId};
+use berth_model::{
+    Caller, End, EndCause, Event, Permission, Refusal, Sandbox, SandboxId, State, TeamId,
+};
 use berth_proto::host::KillRequest;
 use berth_store::Change;
 
@@ -10,6 +12,7 @@ use crate::{Error, ErrorKind, Scheduler, now};
 impl Scheduler {
     /// Answers once nothing in the sandbox can run.
     pub async fn kill(&self, caller: &Caller, id_or_name: &str) -> Result<(), Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         let sandbox = self.find(caller, id_or_name).await?;
         let reason = format!("it was killed by {}", caller.actor);
         let change = Change {

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use berth_model::audit::Event;
 use berth_model::template::DEFAULT_TAG;
-use berth_model::{Caller, Role, TeamId, limits};
+use berth_model::{Caller, Permission, TeamId, limits};
 use berth_proto::host::PoolLevel;
 use serde_json::json;
 
 use crate::templates::{BASE, Template, origin_name, reference};
-use crate::{Error, Pool, Scheduler, auth, fleet};
+use crate::{Error, Pool, Scheduler, fleet};
 
 impl Scheduler {
     pub async fn pools(&self, caller: &Caller) -> Result<Vec<Pool>, Error> {
@@ -28,7 +28,7 @@ impl Scheduler {
         template: &str,
         target: u32,
     ) -> Result<Pool, Error> {
-        auth::require_role(caller, Role::Administrator, "set a pool's target")?;
+        self.require(caller, Permission::Administer).await?;
         check_target(target)?;
         if reference(template)?.tag_or_default() != DEFAULT_TAG {
             return Err(Error::invalid(format!(

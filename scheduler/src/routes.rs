@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use berth_model::{Caller, Ingress, Sandbox, SandboxId, State};
+use berth_model::{Caller, Ingress, Permission, Sandbox, SandboxId, State};
 use berth_store::{StoredRoute, Wakeup};
 
 use crate::cache::Ticket;
@@ -15,6 +15,7 @@ pub(crate) const ROUTE_CACHE_TIME: Duration = Duration::from_secs(2);
 impl Scheduler {
     /// The route to one of the caller's own sandboxes.
     pub async fn access(&self, caller: &Caller, id_or_name: &str) -> Result<Route, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         if let Ok(id) = id_or_name.parse()
             && let Some(route) = self.known_route(&id).await
             && route.team == caller.team

@@ -6,7 +6,7 @@
 use berth_model::audit::Event;
 use berth_model::limits::{self, quoted};
 use berth_model::policy::HostPattern;
-use berth_model::{Caller, Pairs, Role, Secret, SecretId, secret};
+use berth_model::{Caller, Pairs, Permission, Role, Secret, SecretId, secret};
 use berth_store::{Place, SealedSecret};
 use chrono::{DateTime, SubsecRound, Utc};
 use serde_json::json;
@@ -80,7 +80,7 @@ impl Scheduler {
     /// Answers once running sandboxes have lost it.
     pub async fn remove_secret(&self, caller: &Caller, id_or_name: &str) -> Result<(), Error> {
         let remove = async {
-            require_writer(caller)?;
+            caller.require(Permission::Secrets)?;
             let mut edit = self.store().edit_secrets(caller.team).await?;
             let secret = edit
                 .find(id_or_name)
@@ -135,7 +135,7 @@ impl Scheduler {
         change: SecretChange,
         expectation: Expectation,
     ) -> Result<Secret, Error> {
-        require_writer(caller)?;
+        caller.require(Permission::Secrets)?;
         let mut edit = self.store().edit_secrets(caller.team).await?;
         let mut stored = match (edit.find(id_or_name).await?, expectation) {
             (Some(_), Expectation::New) => {
@@ -242,13 +242,6 @@ fn checked(mut change: SecretChange) -> Result<SecretChange, Error> {
         hosts.dedup();
     }
     Ok(change)
-}
-
-fn require_writer(caller: &Caller) -> Result<(), Error> {
-    match caller.person {
-        None => Ok(()),
-        Some(_) => auth::require_role(caller, Role::Member, "change secrets"),
-    }
 }
 
 fn shortened(name: &str) -> &str {

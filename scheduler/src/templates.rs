@@ -2,7 +2,7 @@
 
 use berth_model::limits::quoted;
 use berth_model::template::{BadReference, Defaults, Reference, Version};
-use berth_model::{Caller, SandboxId, SnapshotId, TeamId, audit};
+use berth_model::{Caller, Permission, SandboxId, SnapshotId, TeamId, audit};
 use berth_store::VersionFilter;
 use serde_json::json;
 
@@ -74,6 +74,7 @@ fn not_found(name: &str) -> Error {
 impl Scheduler {
     /// Removes one tag, or without a tag the whole template. Sandboxes made from it are untouched.
     pub async fn remove_template(&self, caller: &Caller, name: &str) -> Result<(), Error> {
+        self.require(caller, Permission::Templates).await?;
         let reference: Reference = name.parse().map_err(|_| not_found(name))?;
         if reference.is_base() {
             return Err(Error::invalid(

@@ -85,11 +85,8 @@ impl Store {
              WHERE hash = $1 AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > now())",
             hash,
         );
-        Ok(key.fetch_optional(&self.db).await?.map(|key| Caller {
-            team: TeamId(key.team),
-            actor: format!("key:{}", key.name),
-            person: None,
-        }))
+        let key = key.fetch_optional(&self.db).await?;
+        Ok(key.map(|key| Caller::program(TeamId(key.team), &key.name)))
     }
 
     async fn person(&self, hash: &[u8]) -> Result<Option<Caller>, StoreError> {
@@ -102,10 +99,11 @@ impl Store {
         let Some(person) = person.fetch_optional(&self.db).await? else {
             return Ok(None);
         };
-        Ok(Some(Caller {
-            team: TeamId(person.team),
-            actor: format!("person:{}", person.name),
-            person: Some(parse(&person.role)?),
+        let caller = Caller::person(TeamId(person.team), &person.name, parse(&person.role)?);
+        // The first administrator is the only person so far, and runs the installation.
+        Ok(Some(match caller.person {
+            Some(Role::Administrator) => caller.into_operator(),
+            _ => caller,
         }))
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use berth_model::{Caller, Sandbox, audit, limits};
+use berth_model::{Caller, Permission, Sandbox, audit, limits};
 use futures::{StreamExt, stream};
 use serde_json::json;
 
@@ -25,6 +25,7 @@ impl Scheduler {
         count: u32,
         timeout: Option<Duration>,
     ) -> Result<Vec<Result<Sandbox, Error>>, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         limits::check_range("the number of forks", count, FORK_COUNT)?;
         let (source, caller) = (self.get(caller, id_or_name).await?, caller.clone());
         let request = NewSandbox {

@@ -1,7 +1,7 @@
 //! Snapshots that users take and keep. Each is a template.
 
 use berth_model::template::{DEFAULT_TAG, Defaults, Reference, Version};
-use berth_model::{Caller, Sandbox, audit, limits};
+use berth_model::{Caller, Permission, Sandbox, audit, limits};
 use berth_store::{NewVersion, VersionFilter};
 use serde_json::json;
 
@@ -25,6 +25,7 @@ impl Scheduler {
         name: Option<&str>,
         memory: bool,
     ) -> Result<Version, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         let name = name.map(templates::new_name).transpose()?;
         let (source, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
         self.operation(|scheduler| async move {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::audit::{self, SYSTEM};
-use berth_model::{Caller, EndCause, Event, HostId, OnTimeout, Sandbox, State, Wanted};
+use berth_model::{Caller, EndCause, Event, HostId, OnTimeout, Permission, Sandbox, State, Wanted};
 use berth_proto::host::{KillRequest, ThawRequest};
 use berth_store::Change;
 use futures::StreamExt;
@@ -34,6 +34,7 @@ impl Scheduler {
         id_or_name: &str,
         memory: bool,
     ) -> Result<Sandbox, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         let (sandbox, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
         self.operation(|scheduler| async move {
             let _turn = scheduler.0.turns.wait(&sandbox.id).await;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::audit::{self, SYSTEM};
-use berth_model::{Caller, Event, Sandbox, State, limits};
+use berth_model::{Caller, Event, Permission, Sandbox, State, limits};
 use berth_proto::host::MemoryUse;
 use berth_store::{Change, DeadlineChange};
 use futures::StreamExt;
@@ -32,6 +32,7 @@ impl Scheduler {
         id_or_name: &str,
         resume: Resume,
     ) -> Result<Connected, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
         let timeout = limits::check_timeout(resume.timeout.unwrap_or(limits::DEFAULT_TIMEOUT))?;
         let (sandbox, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
         let connected = self.wake(sandbox, actor, timeout, resume.cold).await?;

@@ -1,6 +1,6 @@
 //! The three forms in which E2B's clients read a sandbox. Python needs every field not optional here.
 
-use berth_model::{Caller, OnTimeout, Pairs, Role, Sandbox, SandboxId, State};
+use berth_model::{Caller, OnTimeout, Pairs, Permission, Sandbox, SandboxId, State};
 use berth_scheduler::Error;
 use chrono::{DateTime, Utc};
 use serde::Serialize;
@@ -124,7 +124,7 @@ impl Detail {
         let mut egress = scheduler.network(caller, id).await?;
         let kept_memory = scheduler.paused_with_memory(sandbox).await?;
         // The token runs commands, so somebody who may only look does not get it.
-        let may_act = caller.person != Some(Role::Viewer);
+        let may_act = caller.may(Permission::Sandboxes);
         let settings = &sandbox.settings;
         let on_timeout = match settings.on_timeout {
             OnTimeout::Kill => "kill",
