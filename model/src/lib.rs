@@ -11,10 +11,12 @@ pub mod limits;
 mod permission;
 pub mod placement;
 pub mod policy;
+pub mod quota;
 mod resources;
 mod sandbox;
 pub mod secret;
 pub mod template;
+pub mod webhook;
 mod word;
 
 pub use access::{Access, IdentityTokenSpec};

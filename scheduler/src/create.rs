@@ -63,7 +63,7 @@ impl Scheduler {
         let governed = self.govern(caller, request).await;
         let asked = json!({ "template": template.id, "access": access::summary(&request.access) });
         let request = &self
-            .record_refusal(caller, "sandbox.create", asked, governed)
+            .record_refusal(caller, "sandbox.create", asked.clone(), governed)
             .await?;
         let mut env = template.defaults.env.clone();
         env.extend(request.env.clone());
@@ -82,7 +82,10 @@ impl Scheduler {
                 idempotency: idempotency.as_ref(),
                 event: creation_event(&sandbox, request),
             };
-            match self.store().insert_sandbox(&sandbox, &admission).await? {
+            let inserted = self.store().insert_sandbox(&sandbox, &admission).await;
+            let inserted = inserted.map_err(Error::from);
+            let inserted = self.record_refusal(caller, "sandbox.create", asked.clone(), inserted);
+            match inserted.await? {
                 Insertion::Done => return self.launch(sandbox, &env, memory).await,
                 Insertion::Repeat(id) => {
                     if let Some(first) = self.await_start(caller.team, &id, give_up).await? {

@@ -17,8 +17,10 @@ pub enum ErrorKind {
     /// The sandbox is paused or still starting.
     NotRunning,
     Conflict,
-    /// A quota or rate limit.
+    /// A quota or another limit.
     Exhausted,
+    /// A rate limit, which is counted anew every second.
+    Throttled,
     /// No host has room.
     Full,
     /// Worth another try.
@@ -95,6 +97,9 @@ impl From<UnknownIsolation> for Error {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
+        if let Some(message) = error.exceeded_quota() {
+            return Self::new(ErrorKind::Exhausted, message);
+        }
         if !error.is_transient() {
             return Self::internal(error);
         }
@@ -137,7 +142,9 @@ impl From<Error> for Status {
             ErrorKind::NotFound | ErrorKind::Gone => Code::NotFound,
             ErrorKind::NotRunning => Code::FailedPrecondition,
             ErrorKind::Conflict => Code::AlreadyExists,
-            ErrorKind::Exhausted | ErrorKind::Full => Code::ResourceExhausted,
+            ErrorKind::Exhausted | ErrorKind::Throttled | ErrorKind::Full => {
+                Code::ResourceExhausted
+            }
             ErrorKind::Unavailable => Code::Unavailable,
             ErrorKind::Internal => Code::Internal,
         };

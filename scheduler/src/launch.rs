@@ -121,6 +121,12 @@ impl Scheduler {
         };
         let mut host = self.host_client(sandbox.host).await?;
         let answer = fleet::within(START_WAIT, host.start(request)).await;
+        // A damaged snapshot is such an error, and later pauses must not build on its chunks.
+        if let (Err(error), Some(snapshot)) = (&answer, sandbox.snapshot)
+            && error.kind == ErrorKind::Internal
+        {
+            self.store().distrust_chunks(snapshot).await?;
+        }
         let path = match answer.map_err(|error| start_failure(error, memory))?.path() {
             proto::StartPath::Unspecified => None,
             proto::StartPath::Pool => Some(StartPath::Pool),

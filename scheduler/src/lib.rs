@@ -22,6 +22,7 @@ mod launch;
 mod lifecycle;
 mod policy;
 mod pools;
+mod quotas;
 mod reconcile;
 mod routes;
 mod rules;
@@ -31,6 +32,7 @@ mod templates;
 mod turns;
 mod types;
 mod upkeep;
+mod webhooks;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -77,6 +79,8 @@ struct Shared {
     failed_pauses: cache::Cache<SandboxId, ()>,
     turns: turns::Turns,
     doubts: reconcile::Doubts,
+    rates: quotas::Rates,
+    courier: webhooks::Courier,
     operations: Arc<Semaphore>,
     anonymous_lookups: Semaphore,
 }
@@ -100,6 +104,8 @@ impl Scheduler {
             failed_pauses: cache::Cache::new(snapshots::FAILED_PAUSE_REST),
             turns: turns::Turns::default(),
             doubts: reconcile::Doubts::default(),
+            rates: quotas::Rates::default(),
+            courier: webhooks::Courier::new(config.webhook_guard.clone())?,
             operations: Arc::new(Semaphore::new(MAX_OPERATIONS)),
             anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
             store,

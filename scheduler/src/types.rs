@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::limits;
+use berth_model::policy::AddressGuard;
 use berth_model::{Access, HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
 use chrono::{DateTime, Utc};
 use object_store::ObjectStore;
@@ -19,6 +20,8 @@ pub struct SchedulerConfig {
     pub master_key: [u8; 32],
     /// Earlier master keys. What they encrypted is encrypted anew at the start.
     pub retired_master_keys: Vec<[u8; 32]>,
+    /// Which addresses teams' webhooks may lead to.
+    pub webhook_guard: AddressGuard,
     /// How many `base` sandboxes each host keeps ready until a target is set.
     pub pool_target: u32,
     /// Holds the audit trail's checkpoints. The default is in memory, which suits only tests.
@@ -38,6 +41,7 @@ impl SchedulerConfig {
         Self {
             master_key,
             retired_master_keys: Vec::new(),
+            webhook_guard: AddressGuard::default(),
             pool_target,
             objects: Arc::new(InMemory::new()),
             audit_retention: Self::DEFAULT_AUDIT_RETENTION,

@@ -29,6 +29,8 @@ impl Scheduler {
             scheduler.collect_garbage().await
         });
         self.start_audit_upkeep();
+        self.start_meter();
+        self.start_courier();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));
     }
 

@@ -16,13 +16,17 @@ const MIB: usize = 1 << 20;
 struct Seen(Mutex<HashSet<ChunkHash>>);
 
 impl Ledger for Seen {
-    async fn pin(&self, _: SnapshotId, hashes: Vec<ChunkHash>) -> Result<Vec<Pin>, String> {
+    async fn pin(
+        &self,
+        _: SnapshotId,
+        chunks: Vec<(ChunkHash, usize)>,
+    ) -> Result<Vec<Pin>, String> {
         let mut seen = self.0.lock().unwrap();
-        let pin = |hash| Pin {
+        let pin = |(hash, _)| Pin {
             serial: 1,
             stored: !seen.insert(hash),
         };
-        Ok(hashes.into_iter().map(pin).collect())
+        Ok(chunks.into_iter().map(pin).collect())
     }
 }
 

@@ -27,11 +27,12 @@ pub struct Pin {
 
 /// Keeps chunks from being collected.
 pub trait Ledger: Sync {
-    /// Gives one pin for each hash, in order. A hash may come more than once.
+    /// Takes hashes with their chunks' lengths, and gives one pin for each, in order. A hash may
+    /// come more than once.
     fn pin(
         &self,
         snapshot: SnapshotId,
-        hashes: Vec<ChunkHash>,
+        chunks: Vec<(ChunkHash, usize)>,
     ) -> impl Future<Output = Result<Vec<Pin>, String>> + Send;
 }
 
@@ -118,8 +119,9 @@ impl<L: Ledger> Writer<'_, L> {
     async fn store(&mut self, pieces: Vec<Piece>) -> Result<Vec<Chunk>, SnapshotError> {
         let snapshot = self.snapshot;
         let refused = |reason| SnapshotError::Ledger { snapshot, reason };
-        let hashes = pieces.iter().map(|piece| piece.hash).collect();
-        let pins = self.ledger.pin(snapshot, hashes).await.map_err(refused)?;
+        let wanted = pieces.iter().map(|piece| (piece.hash, piece.bytes.len()));
+        let pins = self.ledger.pin(snapshot, wanted.collect());
+        let pins = pins.await.map_err(refused)?;
         if pins.len() != pieces.len() {
             return Err(refused("it answered for another number of chunks".into()));
         }

@@ -19,6 +19,14 @@ impl StoreError {
         Self::Value(cause.to_string())
     }
 
+    /// What to tell the caller, if the function `check_quota` refused the change.
+    pub fn exceeded_quota(&self) -> Option<&str> {
+        let Self::Postgres(sqlx::Error::Database(error)) = self else {
+            return None;
+        };
+        (error.code()? == "BQ001").then(|| error.message())
+    }
+
     /// Whether the same call may work later.
     pub fn is_transient(&self) -> bool {
         // Connection failures, rollbacks, exhausted resources and shutdowns.

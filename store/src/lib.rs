@@ -12,6 +12,7 @@ mod hints;
 mod hosts;
 pub mod local;
 mod pools;
+mod quotas;
 mod rules;
 mod sandbox_row;
 mod sandboxes;
@@ -19,8 +20,10 @@ mod secrets;
 mod snapshots;
 mod templates;
 mod transitions;
+mod usage;
 mod vault;
 mod wakeups;
+mod webhooks;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -82,6 +82,7 @@ impl Store {
         &self,
         snapshot: SnapshotId,
         hashes: &[Vec<u8>],
+        lengths: &[u32],
     ) -> Result<Option<Vec<PinnedChunk>>, StoreError> {
         let mut transaction = self.db.begin().await?;
         let owner = sqlx::query_scalar!(
@@ -92,13 +93,17 @@ impl Store {
             return Ok(None);
         };
         let scope = team.unwrap_or(Uuid::nil());
+        let lengths = lengths.iter().copied().map(number);
+        let lengths = lengths.collect::<Result<Vec<i32>, _>>()?;
         for _ in 0..PIN_ATTEMPTS {
             let add = sqlx::query!(
-                "INSERT INTO chunks (scope, hash)
-                 SELECT DISTINCT $1::uuid, hash FROM unnest($2::bytea[]) AS hash ORDER BY hash
+                "INSERT INTO chunks (scope, hash, bytes)
+                 SELECT DISTINCT $1::uuid, hash, bytes
+                 FROM unnest($2::bytea[], $3::integer[]) AS given (hash, bytes) ORDER BY hash
                  ON CONFLICT DO NOTHING",
                 scope,
                 hashes,
+                &lengths,
             );
             add.execute(&mut *transaction).await?;
             let pin = sqlx::query!(
@@ -152,6 +157,20 @@ impl Store {
             number::<_, i64>(written.bytes_stored)?,
         );
         Ok(commit.execute(&self.db).await?.rows_affected() == 1)
+    }
+
+    /// Across teams: has the next writer of each of these chunks store it again, in place of
+    /// counting on a copy that may be damaged.
+    pub async fn distrust_chunks(&self, id: SnapshotId) -> Result<(), StoreError> {
+        let distrust = sqlx::query!(
+            "UPDATE chunks SET stored = false WHERE serial IN (
+                 SELECT serial FROM chunks JOIN chunk_pins ON chunk = serial
+                 WHERE snapshot = $1 ORDER BY serial FOR NO KEY UPDATE OF chunks
+             )",
+            id.0,
+        );
+        distrust.execute(&self.db).await?;
+        Ok(())
     }
 
     /// From now on the snapshot lasts only while something holds it.

@@ -87,12 +87,12 @@ impl From<Error> for ApiError {
             ErrorKind::Denied => StatusCode::FORBIDDEN,
             ErrorKind::NotFound | ErrorKind::Gone => StatusCode::NOT_FOUND,
             ErrorKind::NotRunning | ErrorKind::Conflict => StatusCode::CONFLICT,
-            ErrorKind::Exhausted => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Exhausted | ErrorKind::Throttled => StatusCode::TOO_MANY_REQUESTS,
             ErrorKind::Full | ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self {
-            worth_retrying: error.kind == ErrorKind::Unavailable,
+            worth_retrying: matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Throttled),
             ..Self::new(status, error.message)
         }
     }

@@ -31,7 +31,10 @@ where
         let key = text(API_KEY).or_else(bearer).ok_or_else(|| {
             ApiError::unauthorized("the X-API-Key header is missing; `berth env` prints a key")
         })?;
-        Ok(Self(Scheduler::from_ref(state).authenticate(key).await?))
+        let scheduler = Scheduler::from_ref(state);
+        let caller = scheduler.authenticate(key).await?;
+        scheduler.throttle(&caller).await?;
+        Ok(Self(caller))
     }
 }
 

@@ -5,7 +5,7 @@ use berth_model::limits::LimitError;
 use berth_proto::guest;
 use berth_proto::public::ERROR_CODE_KEY;
 use berth_scheduler::ErrorKind;
-use http::header::WWW_AUTHENTICATE;
+use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 use tonic::metadata::MetadataValue;
@@ -30,6 +30,7 @@ berth_model::word_enum! {
         Conflict = "conflict",
         BodyTooLarge = "body_too_large",
         LimitReached = "limit_reached",
+        RateLimited = "rate_limited",
         Internal = "internal",
         GuestFailed = "guest_failed",
         NoCapacity = "no_capacity",
@@ -49,7 +50,9 @@ impl ErrorCode {
             Self::NotRunning => (StatusCode::CONFLICT, Code::FailedPrecondition),
             Self::Conflict => (StatusCode::CONFLICT, Code::AlreadyExists),
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, Code::OutOfRange),
-            Self::LimitReached => (StatusCode::TOO_MANY_REQUESTS, Code::ResourceExhausted),
+            Self::LimitReached | Self::RateLimited => {
+                (StatusCode::TOO_MANY_REQUESTS, Code::ResourceExhausted)
+            }
             Self::Internal => (StatusCode::INTERNAL_SERVER_ERROR, Code::Internal),
             Self::GuestFailed => (StatusCode::BAD_GATEWAY, Code::Aborted),
             Self::NoCapacity => (StatusCode::SERVICE_UNAVAILABLE, Code::ResourceExhausted),
@@ -94,6 +97,7 @@ impl From<berth_scheduler::Error> for ApiError {
             ErrorKind::NotRunning => ErrorCode::NotRunning,
             ErrorKind::Conflict => ErrorCode::Conflict,
             ErrorKind::Exhausted => ErrorCode::LimitReached,
+            ErrorKind::Throttled => ErrorCode::RateLimited,
             ErrorKind::Full => ErrorCode::NoCapacity,
             ErrorKind::Unavailable => ErrorCode::Unavailable,
             ErrorKind::Internal => ErrorCode::Internal,
@@ -132,7 +136,9 @@ impl From<GuestError> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (status, _) = self.code.statuses();
-        let mut response = (status, axum::Json(self)).into_response();
+        let worth_retrying = matches!(self.code, ErrorCode::RateLimited | ErrorCode::Unavailable);
+        let advice = worth_retrying.then_some([(RETRY_AFTER, "1")]);
+        let mut response = (status, advice, axum::Json(self)).into_response();
         if status == StatusCode::UNAUTHORIZED {
             let challenge = HeaderValue::from_static("Bearer");
             response.headers_mut().insert(WWW_AUTHENTICATE, challenge);

@@ -38,7 +38,9 @@ impl Api {
             .and_then(|value| value.to_str().ok());
         match value.and_then(|value| value.split_once(' ')) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-                Ok(self.scheduler.authenticate(token.trim()).await?)
+                let caller = self.scheduler.authenticate(token.trim()).await?;
+                self.scheduler.throttle(&caller).await?;
+                Ok(caller)
             }
             _ => Err(ApiError::new(
                 ErrorCode::Unauthenticated,

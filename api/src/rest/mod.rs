@@ -10,9 +10,11 @@ mod observe;
 mod openapi;
 mod policy;
 mod pools;
+mod quotas;
 mod sandboxes;
 mod secrets;
 mod state;
+mod webhooks;
 
 use axum::Router;
 use axum::extract::OriginalUri;
@@ -38,6 +40,8 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(files::routes())
         .merge(observe::routes())
         .merge(pools::routes())
+        .merge(quotas::routes())
+        .merge(webhooks::routes())
         .merge(policy::routes())
         .merge(secrets::routes())
         .merge(approvals::routes())

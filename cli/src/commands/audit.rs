@@ -4,12 +4,12 @@ use std::pin::pin;
 
 use anyhow::{Result, ensure};
 use berth_sdk::{AuditFilter, AuditFormat, AuditRow, Client};
-use chrono::{DateTime, NaiveDate, NaiveTime, SecondsFormat, TimeDelta, Utc};
+use chrono::{DateTime, SecondsFormat, Utc};
 use clap::{Args, Subcommand, ValueEnum};
 use futures::TryStreamExt;
 use serde_json::Value;
 
-use super::values::parse_duration;
+use super::values::parse_time;
 use crate::output::{self, Output};
 
 /// Of a row's detail as text. `--json` has all of it.
@@ -92,26 +92,6 @@ impl From<Filter> for AuditFilter {
             until,
         }
     }
-}
-
-fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {
-    // A bare number could as well be a year or a Unix time.
-    let span = || {
-        parse_duration(text)
-            .ok()
-            .filter(|_| text.parse::<u64>().is_err())
-    };
-    let ago = || Utc::now().checked_sub_signed(TimeDelta::from_std(span()?).ok()?);
-    let day = || {
-        Some(
-            text.parse::<NaiveDate>()
-                .ok()?
-                .and_time(NaiveTime::MIN)
-                .and_utc(),
-        )
-    };
-    let time = text.parse().ok().or_else(day).or_else(ago);
-    time.ok_or("give a time such as 2h, 2026-01-31 or 2026-01-31T09:00:00Z")
 }
 
 impl Audit {

@@ -8,11 +8,13 @@ mod input;
 mod logs;
 mod policy;
 mod pool;
+mod quota;
 mod sandboxes;
 mod secret;
 mod state;
 mod terminal;
 mod values;
+mod webhook;
 
 use std::process::ExitCode;
 
@@ -54,6 +56,14 @@ pub enum Command {
     /// Show or size the pools of ready sandboxes
     #[command(subcommand)]
     Pool(pool::Pool),
+    /// Show or change what the team may use
+    #[command(subcommand)]
+    Quota(quota::Quota),
+    /// Show or export what the team has used
+    Usage(quota::Usage),
+    /// Have other systems told when sandboxes start, pause, resume and end
+    #[command(subcommand)]
+    Webhook(webhook::Webhook),
     /// Show, change or question the team's policy
     #[command(subcommand)]
     Policy(policy::Policy),
@@ -96,6 +106,9 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Rm(remove) => return remove.run(&client()?, output).await,
         Command::Snapshot(snapshot) => snapshot.run(&client()?, output).await?,
         Command::Pool(pool) => pool.run(&client()?, output).await?,
+        Command::Quota(quota) => quota.run(&client()?, output).await?,
+        Command::Usage(usage) => usage.run(&client()?, output).await?,
+        Command::Webhook(webhook) => webhook.run(&client()?, output).await?,
         Command::Policy(policy) => policy.run(output).await?,
         Command::Secret(secret) => secret.run(&client()?, output).await?,
         Command::Approvals(approvals) => approvals.run(&client()?, output).await?,

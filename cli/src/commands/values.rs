@@ -2,12 +2,35 @@
 
 use std::time::Duration;
 
+use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
+
 const TIME_UNITS: [(&str, u64); 4] = [("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
 
 /// Whole seconds, or a number with one of the units s, m, h and d.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = scaled(text, &TIME_UNITS).map(Duration::from_secs);
     seconds.ok_or_else(|| "give a positive time such as 90s, 15m, 2h or 1d".into())
+}
+
+/// A time, a date in UTC, or how long ago.
+pub fn parse_time(text: &str) -> Result<DateTime<Utc>, &'static str> {
+    // A bare number could as well be a year or a Unix time.
+    let span = || {
+        parse_duration(text)
+            .ok()
+            .filter(|_| text.parse::<u64>().is_err())
+    };
+    let ago = || Utc::now().checked_sub_signed(TimeDelta::from_std(span()?).ok()?);
+    let day = || {
+        Some(
+            text.parse::<NaiveDate>()
+                .ok()?
+                .and_time(NaiveTime::MIN)
+                .and_utc(),
+        )
+    };
+    let time = text.parse().ok().or_else(day).or_else(ago);
+    time.ok_or("give a time such as 2h, 2026-01-31 or 2026-01-31T09:00:00Z")
 }
 
 /// MiB, or a number with the unit M or G.

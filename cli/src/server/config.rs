@@ -8,13 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use berth_gateway::EgressConfig;
 use berth_host_agent::HostSettings;
+use berth_model::policy::AddressGuard;
 use berth_scheduler::{SchedulerConfig, Webhook};
 use berth_snapshotter::ObjectsConfig;
+use ipnet::IpNet;
 use serde::Deserialize;
 use toml::{Table, Value};
 
 /// The fields of [`Config`].
-const TABLES: [&str; 8] = [
+const TABLES: [&str; 9] = [
     "api",
     "approvals",
     "audit",
@@ -23,6 +25,7 @@ const TABLES: [&str; 8] = [
     "host",
     "objects",
     "scheduler",
+    "webhooks",
 ];
 
 #[derive(Default, Deserialize)]
@@ -36,6 +39,7 @@ pub struct Config {
     pub host: HostSettings,
     pub objects: ObjectsConfig,
     pub scheduler: SchedulerSettings,
+    pub webhooks: WebhookSettings,
 }
 
 #[derive(Deserialize)]
@@ -122,6 +126,21 @@ impl Default for SchedulerSettings {
     fn default() -> Self {
         Self {
             pool_target: SchedulerConfig::DEFAULT_POOL_TARGET,
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct WebhookSettings {
+    private_ranges_allowed: Vec<IpNet>,
+}
+
+impl WebhookSettings {
+    pub fn guard(&self) -> AddressGuard {
+        AddressGuard {
+            opened: self.private_ranges_allowed.clone(),
+            ..AddressGuard::default()
         }
     }
 }

@@ -175,6 +175,7 @@ impl Roles {
         let mut settings = SchedulerConfig::new(keys.current);
         settings.retired_master_keys.clone_from(&keys.retired);
         settings.pool_target = config.scheduler.pool_target;
+        settings.webhook_guard = config.webhooks.guard();
         settings.objects = host.objects.clone();
         settings.audit_retention = config.audit.retention();
         settings.public_url = public_url.trim_end_matches('/').to_owned();

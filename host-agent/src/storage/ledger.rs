@@ -44,14 +44,21 @@ impl Ledger {
 }
 
 impl berth_snapshotter::Ledger for Ledger {
-    async fn pin(&self, snapshot: SnapshotId, hashes: Vec<ChunkHash>) -> Result<Vec<Pin>, String> {
+    async fn pin(
+        &self,
+        snapshot: SnapshotId,
+        chunks: Vec<(ChunkHash, usize)>,
+    ) -> Result<Vec<Pin>, String> {
+        let lengths = chunks.iter().map(|(_, length)| u32::try_from(*length));
+        let lengths: Result<_, _> = lengths.collect();
         let request = PinChunksRequest {
             host: self.host.to_string(),
             snapshot: snapshot.to_string(),
-            hashes: hashes
+            hashes: chunks
                 .iter()
-                .map(|hash| Bytes::copy_from_slice(&hash.0))
+                .map(|(hash, _)| Bytes::copy_from_slice(&hash.0))
                 .collect(),
+            lengths: lengths.map_err(|_| "a chunk is too long")?,
         };
         let answer = bounded(self.client.clone().pin_chunks(request)).await;
         let chunks = answer.map_err(|status| status.message().to_owned())?.chunks;

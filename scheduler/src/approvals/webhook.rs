@@ -1,9 +1,8 @@
-//! Announces held requests to the operator's URL, signed as the Standard Webhooks specification says.
+//! Announces held requests to the operator's URL.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use aws_lc_rs::hmac::{self, HMAC_SHA256};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use berth_model::approval::Approval;
@@ -11,9 +10,9 @@ use reqwest::Url;
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use crate::{Error, Scheduler, now};
+use crate::webhooks::signed;
+use crate::{Error, Scheduler};
 
-const ANSWER_WAIT: Duration = Duration::from_secs(10);
 /// Before each attempt.
 const PAUSES: [Duration; 4] = [
     Duration::ZERO,
@@ -28,7 +27,7 @@ const MIN_SECRET_BYTES: usize = 16;
 #[derive(Clone)]
 pub struct Webhook {
     url: Url,
-    key: hmac::Key,
+    key: Vec<u8>,
     client: reqwest::Client,
     under_way: Arc<Semaphore>,
 }
@@ -51,13 +50,10 @@ impl Webhook {
                 "the webhook's secret must have {MIN_SECRET_BYTES} bytes or more, in Base64 if it starts with whsec_"
             ))
         })?;
-        let client = reqwest::Client::builder()
-            .timeout(ANSWER_WAIT)
-            .redirect(reqwest::redirect::Policy::none());
         Ok(Self {
             url,
-            key: hmac::Key::new(HMAC_SHA256, &key),
-            client: client.build().map_err(Error::internal)?,
+            key,
+            client: signed::client().build().map_err(Error::internal)?,
             under_way: Arc::new(Semaphore::new(MAX_UNDER_WAY)),
         })
     }
@@ -65,33 +61,16 @@ impl Webhook {
     async fn deliver(&self, id: &str, body: &str) {
         for pause in PAUSES {
             tokio::time::sleep(pause).await;
-            match self.post(id, body).await {
+            match signed::post(&self.client, &self.url, &self.key, id, body).await {
                 Ok(status) if status.is_success() => return,
                 Ok(status) => {
                     tracing::warn!(approval = id, %status, "the webhook refused an announcement")
                 }
-                // Such URLs often hold a token.
                 Err(error) => {
-                    tracing::warn!(approval = id, error = ?error.without_url(), "cannot reach the webhook")
+                    tracing::warn!(approval = id, ?error, "cannot reach the webhook")
                 }
             }
         }
-    }
-
-    async fn post(&self, id: &str, body: &str) -> reqwest::Result<reqwest::StatusCode> {
-        let timestamp = now().timestamp();
-        let signature = hmac::sign(&self.key, format!("{id}.{timestamp}.{body}").as_bytes());
-        let request = self
-            .client
-            .post(self.url.clone())
-            .header("content-type", "application/json")
-            .header("webhook-id", id)
-            .header("webhook-timestamp", timestamp)
-            .header(
-                "webhook-signature",
-                format!("v1,{}", BASE64_STANDARD.encode(signature)),
-            );
-        Ok(request.body(body.to_owned()).send().await?.status())
     }
 }
 

@@ -83,7 +83,7 @@ impl Scheduler {
         outcome: Result<T, Error>,
     ) -> Result<T, Error> {
         if let Err(Error {
-            kind: ErrorKind::Denied,
+            kind: ErrorKind::Denied | ErrorKind::Exhausted,
             message,
         }) = &outcome
         {

@@ -31,10 +31,13 @@ impl Ledger for LedgerService {
             let message = format!("pin up to {MAX_HASHES} hashes of {HASH_BYTES} bytes");
             return Err(Status::invalid_argument(message));
         }
+        if request.lengths.len() != hashes.len() {
+            return Err(Status::invalid_argument("give one length for each hash"));
+        }
         let pins = self
             .0
             .store()
-            .pin_chunks(id(&request.snapshot)?, &hashes)
+            .pin_chunks(id(&request.snapshot)?, &hashes, &request.lengths)
             .await;
         let pins = pins.map_err(Error::from)?.ok_or_else(given_up)?.into_iter();
         let chunks = pins.map(|pin| PinnedChunk {

@@ -1,18 +1,13 @@
 //! Held requests, as a host asks about them.
 
-use std::time::Duration;
-
-use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use berth_model::approval::{ApprovalState, Ruling, Scope};
 use berth_model::{Caller, Sandbox};
 use berth_proto::host::{AskRequest, Verdict};
 use berth_scheduler::{ErrorKind, NewSandbox, PageRequest, Webhook};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 
+use crate::receiver::Receiver;
 use crate::rig::{Rig, assert_fails, until};
 
 const ONCE: Ruling = Ruling::Approve(Scope::Once);
@@ -166,42 +161,17 @@ async fn the_starter_can_be_barred() {
 #[tokio::test]
 async fn the_webhook_gets_a_signed_announcement_again_after_a_failure() {
     const SECRET: &str = "sixteen letters!";
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let receiver = Receiver::start().await;
     let mut rig = Rig::new().await;
     let encoded = format!("whsec_{}", BASE64_STANDARD.encode(SECRET));
-    rig.config.webhook = Some(Webhook::new(&url, &encoded).unwrap());
+    rig.config.webhook = Some(Webhook::new(&receiver.url, &encoded).unwrap());
     rig.restart().await;
     let _asking = ask(&rig, &rig.sandbox().await, "rule");
     let [id] = waiting(&rig).await;
 
     for status in ["500 Oops", "204 Fine"] {
-        let accepted = timeout(Duration::from_secs(60), listener.accept()).await;
-        let (mut stream, mut request) = (accepted.unwrap().unwrap().0, Vec::new());
-        while !request.ends_with(b"}") {
-            assert_ne!(stream.read_buf(&mut request).await.unwrap(), 0);
-        }
-        stream
-            .write_all(format!("HTTP/1.1 {status}\r\ncontent-length: 0\r\n\r\n").as_bytes())
-            .await
-            .unwrap();
-
-        let (head, body) = str::from_utf8(&request)
-            .unwrap()
-            .split_once("\r\n\r\n")
-            .unwrap();
-        let header = |name| {
-            head.lines()
-                .find_map(|line| line.strip_prefix(name))
-                .unwrap()
-        };
-        assert_eq!(header("webhook-id: "), id);
-        let signed = format!("{id}.{}.{body}", header("webhook-timestamp: "));
-        let signature = BASE64_STANDARD
-            .decode(header("webhook-signature: v1,"))
-            .unwrap();
-        let key = hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes());
-        hmac::verify(&key, signed.as_bytes(), &signature).unwrap();
+        let (message, body) = receiver.answer(status, SECRET.as_bytes()).await;
+        assert_eq!(message, id);
         assert!(
             body.contains("https://a.test/deploy") && !body.contains("hunter2"),
             "{body}"

@@ -53,7 +53,7 @@ impl Format {
     }
 }
 
-fn cell(text: &str) -> String {
+pub(crate) fn cell(text: &str) -> String {
     let mut text = escape(text);
     if text.len() > MAX_CELL_BYTES {
         text.truncate(MAX_CELL_BYTES);

@@ -108,15 +108,11 @@ async fn lost_memory_is_named_and_the_files_still_boot(server: &Berth) {
     );
     sandbox.resume(Keep::FilesOnly, None).await.unwrap();
     run(&sandbox, CHECK_FILES).await;
+    // The new memory has much in common with the lost one, and must not count on its chunks.
+    sandbox.pause(Keep::Everything).await.unwrap();
+    lose_cache(server);
+    sandbox.resume(Keep::Everything, None).await.unwrap();
     sandbox.kill().await.unwrap();
-    // Later snapshots would otherwise count on the chunks that were deleted here.
-    let is_gone = async || {
-        (!objects(server)
-            .join(format!("manifests/{snapshot}"))
-            .exists())
-        .then_some(())
-    };
-    eventually("the damaged snapshot to be collected", is_gone).await;
 }
 
 async fn a_crash_at_any_moment_leaves_one_usable_copy(server: &mut Berth) {
