@@ -9,10 +9,12 @@ mod grpc;
 mod guard;
 mod guest;
 mod listener;
+mod observe;
 mod proxy;
 mod public;
 mod rest;
 mod target;
+mod tls;
 
 use std::io;
 use std::sync::Arc;
@@ -30,12 +32,14 @@ use tower::ServiceExt;
 use crate::e2b::ApiError;
 use crate::proxy::Proxy;
 use crate::target::Target;
+pub use crate::tls::{Tls, TlsError};
 
 #[derive(Clone, Debug, Default)]
 pub struct ApiConfig {
     /// Gives each port of each sandbox an origin of its own, `<port>-<id>.<domain>`. It may end
     /// in `:PORT`.
     pub sandbox_domain: Option<String>,
+    pub tls: Option<Tls>,
 }
 
 /// Serves until `shutdown`, and then gives requests in flight a moment to finish.
@@ -47,14 +51,26 @@ pub async fn serve(
 ) -> io::Result<()> {
     let envd = e2b::envd::router(scheduler.clone(), &config, shutdown.clone());
     let control = control_plane(&scheduler, &config, &shutdown)?;
+    let control = control.route(e2b::FILES_PATH, any_service(envd.clone()));
+    let acceptor = config.tls.as_ref().map(Tls::acceptor);
+    if let Some(tls) = config.tls.clone() {
+        tokio::spawn(
+            shutdown
+                .clone()
+                .run_until_cancelled_owned(tls.keep_reloading()),
+        );
+    }
     let front = Arc::new(Front {
-        control: control.route(e2b::FILES_PATH, any_service(envd.clone())),
-        envd,
+        control: observe::name_routes(control),
+        envd: observe::name_routes(envd),
         proxy: Proxy::new(scheduler, shutdown.clone()).map_err(io::Error::other)?,
         config,
     });
-    let handle = move |request| Arc::clone(&front).handle(request);
-    listener::run(listener, handle, shutdown).await;
+    let handle = move |request| {
+        let front = Arc::clone(&front);
+        observe::request(request, |request| front.handle(request))
+    };
+    listener::run(listener, acceptor, handle, shutdown).await;
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Accepts connections, and bounds their number, their silences and the time they get at shutdown.
+//! Accepts connections, plain or TLS, and bounds their number, their silences and the time they get at shutdown.
 
 use std::convert::Infallible;
 use std::io;
@@ -14,10 +14,12 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -28,6 +30,7 @@ const MAX_STREAMS_PER_CONNECTION: u32 = 1024;
 const MAX_HEADER_BYTES: u32 = 256 << 10;
 /// Many streams' worth, so that a command that does not read its input holds up no other call.
 const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(10);
 const FIRST_REQUEST_WAIT: Duration = Duration::from_secs(10);
 /// Longer than clients pool connections, so that we never close one as they reuse it.
 const NEXT_REQUEST_WAIT: Duration = Duration::from_secs(620);
@@ -40,9 +43,13 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const TOO_MANY_CONNECTIONS: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\n\
     content-type: application/json\r\nconnection: close\r\n\r\n\
     {\"code\":503,\"message\":\"the server has too many connections; try again\"}";
+const NOT_TLS: &[u8] = b"HTTP/1.1 400 Bad Request\r\n\
+    content-type: application/json\r\nconnection: close\r\n\r\n\
+    {\"code\":400,\"message\":\"this port speaks TLS; use https://\"}";
 
 pub(crate) async fn run<Handle, Answer>(
     listener: TcpListener,
+    tls: Option<TlsAcceptor>,
     handle: Handle,
     shutdown: CancellationToken,
 ) where
@@ -55,7 +62,18 @@ pub(crate) async fn run<Handle, Answer>(
         match accepted {
             Ok((stream, _)) => {
                 if let Some(connection) = Connection::admit(stream, &places) {
-                    connections.spawn(serve(connection, handle.clone(), shutdown.clone()));
+                    let (handle, shutdown) = (handle.clone(), shutdown.clone());
+                    match tls.clone() {
+                        None => connections.spawn(serve(connection, handle, shutdown)),
+                        Some(tls) => connections.spawn(async move {
+                            let secured = timeout(HANDSHAKE_WAIT, connection.secure(tls));
+                            if let Some(Ok(Ok(stream))) =
+                                shutdown.run_until_cancelled(secured).await
+                            {
+                                serve(stream, handle, shutdown).await;
+                            }
+                        }),
+                    };
                 }
             }
             Err(error) => {
@@ -69,8 +87,11 @@ pub(crate) async fn run<Handle, Answer>(
     connections.wait().await;
 }
 
-async fn serve<Handle, Answer>(connection: Connection, handle: Handle, shutdown: CancellationToken)
-where
+async fn serve<Handle, Answer>(
+    connection: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    handle: Handle,
+    shutdown: CancellationToken,
+) where
     Handle: Fn(Request) -> Answer + Send + Sync + 'static,
     Answer: Future<Output = Response> + Send + 'static,
 {
@@ -128,6 +149,20 @@ impl Connection {
         socket.set_tcp_keepalive(&probes).ok()?;
         Some(Self { stream, _place })
     }
+
+    async fn secure(mut self, tls: TlsAcceptor) -> io::Result<TlsStream<Self>> {
+        let mut first = [0];
+        self.stream.peek(&mut first).await?;
+        // An HTTP method begins with a letter, and a handshake does not.
+        if !first[0].is_ascii_alphabetic() {
+            return tls.accept(self).await;
+        }
+        self.stream.write_all(NOT_TLS).await?;
+        self.stream.shutdown().await?;
+        // Closing with the request unread would reset the connection, and lose the answer.
+        tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await?;
+        Err(io::ErrorKind::InvalidData.into())
+    }
 }
 
 impl AsyncRead for Connection {
@@ -173,7 +208,7 @@ impl AsyncWrite for Connection {
 #[cfg(test)]
 mod tests {
     use axum::body::Body;
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::io::AsyncReadExt;
 
     use super::*;
 
@@ -186,7 +221,7 @@ mod tests {
             let chunks = futures::stream::pending::<io::Result<Vec<u8>>>();
             Response::new(Body::from_stream(chunks))
         };
-        let server = tokio::spawn(run(listener, endless, shutdown.clone()));
+        let server = tokio::spawn(run(listener, None, endless, shutdown.clone()));
         let mut client = client.await.unwrap();
         let request = b"GET / HTTP/1.1\r\nhost: berth\r\n\r\n";
         client.write_all(request).await.unwrap();

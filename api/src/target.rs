@@ -17,6 +17,8 @@ pub(crate) struct Target {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum TargetError {
     BadPort,
+    /// Routing headers were used although sandboxes have origins of their own.
+    SharedOrigin,
     /// No sandbox can have this ID.
     NoSuchSandbox(String),
 }
@@ -25,11 +27,14 @@ impl Target {
     /// The host name comes first, so that no header brings one sandbox into another's origin.
     pub fn of<B>(request: &Request<B>, domain: Option<&str>) -> Result<Option<Self>, TargetError> {
         if let Some(target) = host(request).and_then(|host| Self::named_by(host, domain)) {
-            return Ok(Some(target));
+            return target.map(Some);
         }
         let Some(id) = request.headers().get(SANDBOX_HEADER) else {
             return Ok(None);
         };
+        if domain.is_some() {
+            return Err(TargetError::SharedOrigin);
+        }
         let id = String::from_utf8_lossy(id.as_bytes());
         let unknown = |_| TargetError::NoSuchSandbox(id.to_string());
         let port = request.headers().get(PORT_HEADER);
@@ -43,18 +48,23 @@ impl Target {
 
     /// Without a configured domain any name of the right form routes, but none is trusted to be
     /// apart from the control plane's.
-    fn named_by(host: &str, domain: Option<&str>) -> Option<Self> {
+    fn named_by(host: &str, domain: Option<&str>) -> Option<Result<Self, TargetError>> {
         let host = bare_name(host);
         let (label, parent) = host.split_once('.')?;
         let (port, id) = label.split_once('-')?;
         if domain.is_some_and(|domain| bare_name(domain) != parent) {
             return None;
         }
-        Some(Self {
-            port: parse_port(port)?,
-            sandbox: id.parse().ok()?,
-            own_origin: domain.is_some(),
-        })
+        let (port, own_origin) = (parse_port(port)?, domain.is_some());
+        match id.parse() {
+            Ok(sandbox) => Some(Ok(Self {
+                sandbox,
+                port,
+                own_origin,
+            })),
+            // A mistyped link to a sandbox must not show the console.
+            Err(_) => own_origin.then(|| Err(TargetError::NoSuchSandbox(id.to_owned()))),
+        }
     }
 }
 
@@ -105,9 +115,13 @@ mod tests {
     }
 
     #[test]
-    fn headers_route_on_the_shared_origin_and_never_override_a_name() {
+    fn headers_route_only_without_a_domain_and_never_override_a_name() {
         let routing = [("e2b-sandbox-id", ID), ("e2b-sandbox-port", "81")];
-        assert_eq!(target(&routing, Some("sbx.test")), Ok(Some((81, false))));
+        assert_eq!(target(&routing, None), Ok(Some((81, false))));
+        assert_eq!(
+            target(&routing, Some("sbx.test")),
+            Err(TargetError::SharedOrigin)
+        );
 
         let host = format!("80-{ID}.sbx.test");
         let both = [routing[0], routing[1], ("host", &host)];

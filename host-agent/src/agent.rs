@@ -33,7 +33,7 @@ use crate::records::{Leftover, Records};
 use crate::registry::Registry;
 use crate::service::Service;
 use crate::storage::{Root, Storage};
-use crate::{GUEST_AGENT, HostConfig, IsolationChoice, adoption, reporter};
+use crate::{GUEST_AGENT, HostConfig, IsolationChoice, adoption, metrics, reporter};
 
 /// What is still unfinished after this is left to the next host agent.
 const STOP_WAIT: Duration = Duration::from_secs(20);
@@ -202,6 +202,7 @@ async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, change
             .map_err(io::Error::other)
     };
     let serve = transport::server()
+        .layer(berth_telemetry::TraceCalls)
         .add_service(HostServer::new(Service(host.clone())))
         .serve_with_incoming(UnixListenerStream::new(listener));
     let work = async {
@@ -210,6 +211,7 @@ async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, change
             outcome = serve => tracing::error!(?outcome, "the host agent stopped serving"),
             () = reporter::keep_reporting(&host, report, &changed) => {}
             () = host.disk.keep_watch(&host.registry) => {}
+            () = metrics::keep_measuring(&host) => {}
             () = host.journal.keep_synced() => {}
             () = host.journal.keep_shipping(&ship) => {}
         }

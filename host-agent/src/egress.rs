@@ -17,6 +17,7 @@ use tonic::Status;
 
 use crate::control::Control;
 use crate::machines::Instance;
+use crate::metrics::GATEWAY_DECISIONS;
 use crate::registry::Registry;
 use crate::sandbox::{Rules, Sandbox};
 use crate::slot::Slot;
@@ -108,6 +109,7 @@ impl Events for GatewayEvents {
             () = sandbox.unheld() => {}
             status = sandbox.gone() => return Err(event_error(status)),
         }
+        GATEWAY_DECISIONS.add([kind, outcome], 1);
         let recorded = sandbox.record(kind, &format!("sandbox:{id}"), outcome, detail);
         recorded.map_err(|error| EventError(error.to_string()))
     }

@@ -15,6 +15,7 @@ mod host;
 pub mod image;
 mod journal;
 mod machines;
+mod metrics;
 mod pool;
 mod records;
 mod registry;

@@ -1,12 +1,13 @@
 //! Tells the control plane what this host has, and carries out the orders in its answer.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use berth_proto::host::{HostOrders, HostReport, PoolLevel};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::host::Host;
+use crate::metrics::LAST_REPORT;
 use crate::pool::Origin;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -32,6 +33,7 @@ pub async fn keep_reporting(host: &Host, constant: HostReport, changed: &Notify)
         match host.control.report(report).await {
             Ok(orders) => {
                 failing = false;
+                LAST_REPORT.set_time([], SystemTime::now());
                 host.registry.mark_reported(&inventory.ended);
                 obey(host, orders);
             }

@@ -8,6 +8,7 @@ use berth_model::placement::{self, Demand, HostFacts, HostLoad, NoPlace};
 use berth_model::{HostId, Isolation, Resources, Sandbox, SandboxId};
 use berth_proto::host::{self as proto, SandboxRef, host_client::HostClient};
 use berth_store::SeenHost;
+use berth_telemetry::Traced;
 use chrono::{DateTime, TimeDelta, Utc};
 use tonic::transport::Channel;
 
@@ -42,8 +43,8 @@ struct Member {
 /// Two connections, so that transfers which nobody reads cannot hold up a start or a kill.
 #[derive(Clone)]
 pub(crate) struct Clients {
-    control: HostClient<Channel>,
-    pub guests: HostClient<Channel>,
+    control: HostClient<Traced<Channel>>,
+    pub guests: HostClient<Traced<Channel>>,
 }
 
 impl Members {
@@ -72,7 +73,7 @@ impl Fleet {
             let client = || {
                 let channel = berth_proto::transport::channel(&host.facts.address);
                 channel
-                    .map(HostClient::new)
+                    .map(|channel| HostClient::new(Traced(channel)))
                     .map_err(|error| Error::invalid(error.to_string()))
             };
             let (control, guests) = (client()?, client()?);
@@ -191,7 +192,10 @@ impl Scheduler {
         Ok(())
     }
 
-    pub(crate) async fn host_client(&self, id: HostId) -> Result<HostClient<Channel>, Error> {
+    pub(crate) async fn host_client(
+        &self,
+        id: HostId,
+    ) -> Result<HostClient<Traced<Channel>>, Error> {
         Ok(self.host_clients(id).await?.control)
     }
 

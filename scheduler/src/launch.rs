@@ -10,7 +10,7 @@ use chrono::TimeDelta;
 use serde_json::json;
 
 use crate::templates::origin_name;
-use crate::{Error, ErrorKind, Scheduler, fleet, now};
+use crate::{Error, ErrorKind, Scheduler, fleet, metrics, now};
 
 /// Long enough for a boot on a busy host.
 pub(crate) const START_WAIT: Duration = Duration::from_secs(180);
@@ -35,6 +35,16 @@ impl Scheduler {
     /// Takes a recorded sandbox to running, on its host or another. If none starts it, a new one's
     /// record is removed and a resumed one is paused again. The caller holds the sandbox's turn.
     pub(crate) async fn launch(
+        &self,
+        sandbox: Sandbox,
+        env: &Pairs,
+        memory: MemoryUse,
+    ) -> Result<Sandbox, Error> {
+        let measured = metrics::Start::of(&sandbox);
+        measured.over(self.try_hosts(sandbox, env, memory)).await
+    }
+
+    async fn try_hosts(
         &self,
         mut sandbox: Sandbox,
         env: &Pairs,

@@ -20,6 +20,7 @@ mod inspect;
 mod keyring;
 mod launch;
 mod lifecycle;
+mod metrics;
 mod policy;
 mod pools;
 mod quotas;
@@ -151,10 +152,10 @@ impl Scheduler {
             let message = format!("{MAX_OPERATIONS} operations are under way; try again");
             Error::new(ErrorKind::Unavailable, message)
         })?;
-        Ok(tokio::spawn(async move {
+        Ok(tokio::spawn(berth_telemetry::carry(async move {
             let _permit = permit;
             work.await
-        }))
+        })))
     }
 }
 

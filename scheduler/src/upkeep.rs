@@ -6,7 +6,7 @@ use berth_store::Wakeup;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use crate::launch::{MAX_PLACEMENTS, START_WAIT};
-use crate::{Error, Scheduler, now};
+use crate::{Error, Scheduler, metrics, now};
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
 const COLLECT_EVERY: Duration = Duration::from_secs(5);
@@ -29,6 +29,7 @@ impl Scheduler {
             scheduler.collect_garbage().await
         });
         self.start_audit_upkeep();
+        self.start_measuring();
         self.start_meter();
         self.start_courier();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));
@@ -42,7 +43,9 @@ impl Scheduler {
         let scheduler = self.clone();
         self.until_shutdown(async move {
             loop {
-                if let Err(error) = work(scheduler.clone()).await {
+                let outcome = work(scheduler.clone()).await;
+                metrics::count_task(job, &outcome);
+                if let Err(error) = outcome {
                     tracing::debug!(%error, "cannot {job}");
                 }
                 tokio::time::sleep(period).await;

@@ -18,7 +18,10 @@ use object_store::ObjectStore;
 pub use cache::{Cache, Lease};
 pub use chunker::{Chunking, is_zeros};
 pub use error::SnapshotError;
-pub use manifest::{Blob, Chunk, ChunkHash, Contents, MANIFEST_VERSION, Manifest, Memory, Scope};
+pub use manifest::{
+    Blob, Chunk, ChunkHash, Contents, MANIFEST_VERSION, Manifest, Memory, Scope, chunk_path,
+    manifest_path,
+};
 pub use objects::{ObjectsConfig, ObjectsError};
 pub use writer::{Ledger, Pin, Writer};
 

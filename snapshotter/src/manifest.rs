@@ -149,11 +149,11 @@ fn unreadable(id: SnapshotId, cause: impl fmt::Display) -> SnapshotError {
     SnapshotError::damaged(id, format!("its manifest cannot be read: {cause}"))
 }
 
-pub(crate) fn manifest_path(id: SnapshotId) -> Path {
+pub fn manifest_path(id: SnapshotId) -> Path {
     format!("manifests/{id}").into()
 }
 
-pub(crate) fn chunk_path(scope: Scope, hash: ChunkHash, serial: u64) -> Path {
+pub fn chunk_path(scope: Scope, hash: ChunkHash, serial: u64) -> Path {
     match scope {
         Scope::BuiltIn => format!("chunks/built-in/{hash}-{serial}").into(),
         Scope::Team(team) => format!("chunks/{team}/{hash}-{serial}").into(),

@@ -9,7 +9,8 @@ use crate::error::number;
 use crate::{Store, StoreError};
 
 /// Two collectors could each see the other's pin on a chunk, and both leave it for good.
-const COLLECTOR_LOCK: i64 = 0x6265_7274_685f_6763;
+/// A backup holds it too.
+pub(crate) const COLLECTOR_LOCK: i64 = 0x6265_7274_685f_6763;
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeadChunk {

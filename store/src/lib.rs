@@ -5,6 +5,8 @@
 
 mod approvals;
 mod audit;
+pub mod backup;
+mod census;
 mod credentials;
 mod error;
 mod garbage;

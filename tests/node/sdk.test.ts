@@ -15,7 +15,8 @@ import {
 } from "e2b";
 
 // Without these variables the SDK would call E2B's own service.
-for (const name of ["E2B_API_URL", "E2B_SANDBOX_URL"]) {
+const hasTestDomain = process.env.E2B_DOMAIN?.endsWith(".test");
+for (const name of hasTestDomain ? [] : ["E2B_API_URL", "E2B_SANDBOX_URL"]) {
   const advice = `${name} must be a loopback URL; run: eval "$(berth env)"`;
   assert.match(process.env[name] ?? "", /^http:\/\/(127\.0\.0\.1|localhost):\d+\/?$/, advice);
 }

@@ -130,6 +130,10 @@ impl From<TargetError> for ApiError {
             TargetError::BadPort => {
                 Self::invalid("the E2b-Sandbox-Port header must be a port from 1 to 65535")
             }
+            TargetError::SharedOrigin => Self::invalid(
+                "this server has a sandbox domain, so a sandbox is reached only at \
+                 <port>-<id>.<domain>; unset E2B_SANDBOX_URL",
+            ),
             TargetError::NoSuchSandbox(id) => {
                 Self::new(StatusCode::BAD_GATEWAY, SANDBOX_NOT_FOUND).about(&id)
             }

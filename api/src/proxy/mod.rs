@@ -24,6 +24,7 @@ use self::tls::GuestTls;
 use crate::e2b::{ACCESS_TOKEN, ApiError, TRAFFIC_TOKEN, carries};
 use crate::guard;
 use crate::guest::Guest;
+use crate::observe::Proxied;
 use crate::target::Target;
 
 /// The code interpreter runs whatever it is sent and has no check of its own.
@@ -50,10 +51,12 @@ impl Proxy {
             let answer = self.forward(&target, request).await;
             answer.unwrap_or_else(|error| error.about(&target.sandbox).into_response())
         };
-        match target.own_origin {
+        let mut response = match target.own_origin {
             true => forward(request).await,
             false => guard::exchange(request, forward).await,
-        }
+        };
+        response.extensions_mut().insert(Proxied);
+        response
     }
 
     async fn forward(&self, target: &Target, mut request: Request) -> Result<Response, ApiError> {

@@ -108,7 +108,7 @@ impl Running {
     pub async fn start(guest: Guest, start: Start) -> Result<(Self, Input)> {
         // A task of its own, so that a caller who hangs up before the process ID has come still
         // leaves a `Running` to be dropped.
-        let starting = tokio::spawn(async move {
+        let starting = tokio::spawn(berth_telemetry::carry(async move {
             let limit = Duration::from_millis(start.timeout_ms);
             let (input, mut answers) = guest.open(Call::Start(start)).await?;
             let Body::Started(started) = answers.first().await? else {
@@ -121,7 +121,7 @@ impl Running {
                 kill_through: Some(guest),
             };
             Ok((running, input))
-        });
+        }));
         Ok(starting.await.map_err(berth_scheduler::Error::internal)??)
     }
 

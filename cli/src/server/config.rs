@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU32;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -16,7 +16,7 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 /// The fields of [`Config`].
-const TABLES: [&str; 9] = [
+const TABLES: &[&str] = &[
     "api",
     "approvals",
     "audit",
@@ -25,6 +25,7 @@ const TABLES: [&str; 9] = [
     "host",
     "objects",
     "scheduler",
+    "telemetry",
     "webhooks",
 ];
 
@@ -39,6 +40,7 @@ pub struct Config {
     pub host: HostSettings,
     pub objects: ObjectsConfig,
     pub scheduler: SchedulerSettings,
+    pub telemetry: berth_telemetry::Settings,
     pub webhooks: WebhookSettings,
 }
 
@@ -48,6 +50,8 @@ pub struct ApiSettings {
     pub listen: SocketAddr,
     pub sandbox_domain: Option<Domain>,
     pub public_url: Option<String>,
+    pub tls_certificate: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
 }
 
 impl Default for ApiSettings {
@@ -56,6 +60,8 @@ impl Default for ApiSettings {
             listen: (Ipv4Addr::LOCALHOST, 7070).into(),
             sandbox_domain: None,
             public_url: None,
+            tls_certificate: None,
+            tls_key: None,
         }
     }
 }
@@ -162,6 +168,8 @@ impl Config {
         let (host, roots) = (&mut config.host, &mut config.egress.extra_roots);
         for path in roots
             .iter_mut()
+            .chain(&mut config.api.tls_certificate)
+            .chain(&mut config.api.tls_key)
             .chain(&mut host.base_image)
             .chain([&mut host.cache_dir])
         {
@@ -202,7 +210,7 @@ fn setting_named_by(variable: &str) -> Option<(&'static str, String)> {
     let name = variable.strip_prefix("BERTH_")?.to_ascii_lowercase();
     let (table, key) = name.split_once('_')?;
     Some((
-        TABLES.into_iter().find(|&known| known == table)?,
+        TABLES.iter().copied().find(|&known| known == table)?,
         key.to_owned(),
     ))
 }

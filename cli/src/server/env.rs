@@ -16,12 +16,20 @@ const START_WAIT: Duration = Duration::from_secs(30 * 60);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// No value can hold a character that a shell would act on, so none is quoted.
-pub fn write(dir: &DataDir, url: &str, domain: &str, credentials: &Bootstrap) -> Result<()> {
+pub fn write(
+    dir: &DataDir,
+    url: &str,
+    port: u16,
+    domain: Option<&str>,
+    credentials: &Bootstrap,
+) -> Result<()> {
+    let local_domain = format!("localhost:{port}");
     let variables = [
         ("E2B_API_URL", url),
-        ("E2B_SANDBOX_URL", url),
+        // Empty rather than absent, so that it replaces what another installation set.
+        ("E2B_SANDBOX_URL", if domain.is_some() { "" } else { url }),
         ("E2B_VOLUME_API_URL", url),
-        ("E2B_DOMAIN", domain),
+        ("E2B_DOMAIN", domain.unwrap_or(&local_domain)),
         ("E2B_API_KEY", &credentials.program_key),
         ("BERTH_URL", url),
         ("BERTH_TOKEN", &credentials.admin_token),

@@ -5,24 +5,26 @@ mod database;
 mod doctor;
 mod down;
 mod env;
+mod ingress;
 mod installation;
 mod lock;
 mod master_key;
 pub mod self_test;
 mod up;
 
-use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 use self::installation::DataDir;
 use crate::output::Output;
 
 const DEFAULT_DATA_DIR: &str = "/var/lib/berth";
+/// For the installation in the default folder alone, so that it never reaches another.
+const PACKAGED_CONFIG: &str = "/etc/berth/config.toml";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -60,7 +62,7 @@ impl DataDirOption {
 pub struct Location {
     #[command(flatten)]
     data_dir: DataDirOption,
-    /// The configuration file [default: config.toml in the data folder, if it is there]
+    /// The configuration file [default: config.toml in the data folder, or else in /etc/berth]
     #[arg(long, env = "BERTH_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -68,15 +70,20 @@ pub struct Location {
 impl Location {
     fn load(&self) -> Result<(DataDir, config::Config)> {
         let dir = self.data_dir.resolve()?;
-        let beside_data = Some(dir.join("config.toml")).filter(|path| path.exists());
-        let file = self.config.clone().or(beside_data);
+        let packaged = (dir.path() == Path::new(DEFAULT_DATA_DIR)).then(|| PACKAGED_CONFIG.into());
+        let mut usual = [dir.join("config.toml")].into_iter().chain(packaged);
+        let file = self.config.clone();
+        let file = file.or_else(|| usual.find(|path| path.exists()));
         Ok((dir, config::Config::load(file.as_deref())?))
     }
 }
 
 pub fn run(command: Command, output: Output) -> Result<ExitCode> {
     match command {
-        Command::Up(options) => as_root("up", up::run(options)),
+        Command::Up(options) => {
+            require_root("up")?;
+            block_on(up::run(options))
+        }
         Command::Down(location) => as_root("down", down::run(location)),
         Command::Env(data_dir) => env::print(&data_dir.resolve()?, output),
         Command::Doctor(location) => doctor::examine(&location, output),
@@ -87,18 +94,22 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+/// For a command that does one thing and ends. A role starts its own logs, as configured.
 fn as_root(command: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
+    require_root(command)?;
+    berth_telemetry::log_as_text();
+    block_on(work)
+}
+
+fn require_root(command: &str) -> Result<()> {
     ensure!(
         nix::unistd::geteuid().is_root(),
         "sandboxes need namespaces and cgroups that only root can manage; run `sudo berth {command}`"
     );
-    let filter = EnvFilter::try_from_env("BERTH_LOG");
-    tracing_subscriber::fmt()
-        .with_env_filter(filter.unwrap_or_else(|_| EnvFilter::new("warn,berth=info")))
-        .with_ansi(io::stderr().is_terminal())
-        .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
+    Ok(())
+}
+
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(work);
     // An interrupted image build may still hold a thread, and is repeated at the next start.

@@ -6,7 +6,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use berth_api::ApiConfig;
 use berth_host_agent::{HostAgent, HostConfig, IsolationChoice};
 use berth_proto::transport;
 use berth_scheduler::{Scheduler, SchedulerConfig};
@@ -53,6 +52,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (dir, mut config) = options.location.load()?;
     config.api.listen = options.listen.unwrap_or(config.api.listen);
     config.host.isolation = options.isolation.unwrap_or(config.host.isolation);
+    let _telemetry = berth_telemetry::start("up", &config.telemetry)?;
     let mut stop_requests = StopRequests::listen()?;
     raise_descriptor_limit()?;
     let installation = Installation::open(dir)?;
@@ -102,7 +102,7 @@ impl Roles {
         listener: TcpListener,
     ) -> Result<()> {
         let address = dialable(listener.local_addr()?);
-        let url = format!("http://{address}");
+        let (url, api_config) = (config.api.url(address), config.api.front()?);
         let host_config = installation.host_config(config)?;
         let scheduler = self
             .start_scheduler(installation, config, &host_config, &url)
@@ -110,10 +110,7 @@ impl Roles {
         let credentials = scheduler.bootstrap(installation.credentials()?).await?;
         installation.save_credentials(&credentials)?;
 
-        let sandbox_domain = config.api.sandbox_domain.clone().map(|domain| domain.0);
-        let domain = sandbox_domain.clone();
-        let domain = domain.unwrap_or_else(|| format!("localhost:{}", address.port()));
-        let api_config = ApiConfig { sandbox_domain };
+        let domain = api_config.sandbox_domain.clone();
         let stop_api = self.stop_api.clone();
         self.api.spawn(berth_api::serve(
             listener,
@@ -151,7 +148,13 @@ impl Roles {
             ));
         }
 
-        env::write(&installation.dir, &url, &domain, &credentials)?;
+        env::write(
+            &installation.dir,
+            &url,
+            address.port(),
+            domain.as_deref(),
+            &credentials,
+        )?;
         say(welcome(installation, &url));
 
         tokio::select! {

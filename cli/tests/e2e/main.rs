@@ -15,3 +15,5 @@ mod sandbox_domain;
 mod server;
 mod snapshots;
 mod state_commands;
+mod telemetry;
+mod tls;

@@ -58,8 +58,8 @@ async fn only_ports_under_the_sandbox_domain_go_unguarded() {
         .header("e2b-sandbox-id", id)
         .header("e2b-sandbox-port", 8000);
     let shared = shared.send().await.unwrap();
-    assert!(is_guarded(&shared));
-    assert_eq!(shared.text().await.unwrap(), "none");
+    assert_eq!(shared.status(), StatusCode::BAD_REQUEST);
+    assert!(shared.text().await.unwrap().contains("<port>-<id>"));
 
     let file = get("/files?path=server.py").header("host", format!("49983-{id}.{DOMAIN}"));
     let file = file.header(

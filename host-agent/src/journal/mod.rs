@@ -42,6 +42,8 @@ pub enum JournalError {
 struct Segment {
     path: PathBuf,
     charges: Charges,
+    /// For one that an earlier host agent left, when it was found.
+    begun: Instant,
 }
 
 #[derive(Default)]
@@ -78,6 +80,7 @@ impl Journal {
         let sealed = found.into_iter().map(|(_, path)| Segment {
             path,
             charges: Charges::default(),
+            begun: Instant::now(),
         });
         Ok(Self {
             dir: dir.to_owned(),
@@ -102,6 +105,14 @@ impl Journal {
                 Err(refusal.error)
             }
         }
+    }
+
+    /// How long the oldest event that is not yet shipped has waited.
+    pub fn lag(&self) -> Duration {
+        let state = lock(&self.state);
+        let open = state.open.as_ref().map(|(_, segment)| segment);
+        let oldest = state.sealed.front().or(open);
+        oldest.map_or(Duration::ZERO, |segment| segment.begun.elapsed())
     }
 
     /// Drops the rate budget of a sandbox that has ended.
@@ -142,8 +153,12 @@ impl Journal {
             .create_new(true)
             .mode(0o600)
             .open(&path)?;
-        let charges = Charges::default();
-        Ok((Arc::new(file), Segment { path, charges }))
+        let segment = Segment {
+            path,
+            charges: Charges::default(),
+            begun: Instant::now(),
+        };
+        Ok((Arc::new(file), segment))
     }
 
     /// Never returns. It is apart from shipping, which may be stuck for long.

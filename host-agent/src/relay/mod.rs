@@ -9,6 +9,7 @@ use std::time::Duration;
 use berth_proto::guest::{Exit, Frame, Request, frame::Body};
 use berth_proto::host::{GuestInput, guest_input::Input};
 use berth_proto::wire::{self, Reader};
+use berth_telemetry::Span;
 use serde_json::{Value, json};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
@@ -19,6 +20,7 @@ use self::inspect::{Flow, inspect};
 use crate::guest::{Connection, GuestError};
 use crate::journal::JournalError;
 use crate::machines::Instance;
+use crate::metrics::GUEST_CALLS;
 use crate::registry::Registry;
 use crate::sandbox::Sandbox;
 
@@ -47,14 +49,22 @@ pub async fn open(
     let request = open.request.unwrap_or_default();
     let inspection = inspect(&request, &sandbox.known_rules().await?.policy);
     let place = sandbox.take_place(inspection.flow == Flow::Tunnel)?;
-    if let Some((kind, detail)) = inspection.event {
-        let outcome = inspection.refusal.as_ref().map_or("allowed", |_| "denied");
+    let kind = inspection
+        .event
+        .as_ref()
+        .map_or("guest.call", |(kind, _)| kind);
+    let outcome = inspection.refusal.as_ref().map_or("allowed", |_| "denied");
+    GUEST_CALLS.add([kind, outcome], 1);
+    if let Some((_, detail)) = inspection.event {
         sandbox.record(kind, &open.actor, outcome, detail)?;
     }
     if let Some(reason) = inspection.refusal {
         return Err(Status::permission_denied(reason));
     }
 
+    let span = Span::start("call guest");
+    span.set("berth.guest.call", kind);
+    span.set("berth.sandbox.id", &sandbox.id);
     let (answers, receiver) = mpsc::channel(QUEUED_FRAMES);
     let relay = Relay {
         sandbox,
@@ -66,12 +76,13 @@ pub async fn open(
     tokio::spawn(async move {
         let outcome = tokio::select! {
             biased;
-            outcome = relay.run(request, input) => outcome,
+            outcome = span.over(relay.run(request, input)) => outcome,
             status = relay.sandbox.gone() => Err(status),
             () = relay.answers.closed() => Ok(()),
         };
         drop(place);
         if let Err(status) = outcome {
+            span.fail(status.code());
             // If the caller has gone there is nobody to tell.
             let _ = relay.answers.send(Err(status)).await;
         }

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::MAX_AUDIT_ROWS;
 use super::checkpoint::{Claim, Statement};
+use crate::metrics::AUDIT_FAULTS;
 use crate::{Error, Scheduler, now};
 
 /// Of the checkpoints within such a span only the last is kept, and retention works in these steps.
@@ -137,6 +138,7 @@ impl Scheduler {
         // The new one stands in for the old only if the chain really leads from one to the other.
         let (pins, beyond) = (vec![written.link.clone()], written.link.seq.checked_add(1));
         let (_, faults) = self.walk(team, previous.link.clone(), pins, beyond).await?;
+        AUDIT_FAULTS.add([], (!faults.is_empty()).into());
         match faults.first() {
             Some(fault) => tracing::error!(%team, %fault, "the audit trail has been tampered with"),
             None if span(previous.time) == span(written.time) => {

@@ -21,7 +21,7 @@ pub(crate) use self::ledger::LedgerService;
 pub use self::named::SnapshotFilter;
 pub(crate) use self::pause::FAILED_PAUSE_REST;
 pub use self::resume::Resume;
-use crate::{Error, ErrorKind, Scheduler, fleet};
+use crate::{Error, ErrorKind, Scheduler, fleet, metrics};
 
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(30 * 60);
 /// Its taker releases it sooner, unless it crashes.
@@ -50,6 +50,10 @@ impl Scheduler {
         if sandbox.state() != State::Running {
             return Err(Error::not_running(sandbox));
         }
+        metrics::snapshot(sandbox, self.store_snapshot(sandbox, capture)).await
+    }
+
+    async fn store_snapshot(&self, sandbox: &Sandbox, capture: Capture) -> Result<Taken, Error> {
         let id = SnapshotId::random();
         self.store()
             .begin_snapshot(sandbox.team, id, SNAPSHOT_KEPT)
