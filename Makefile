@@ -3,31 +3,54 @@
 export PATH := $(HOME)/.cargo/bin:$(CURDIR)/target/node/bin:$(PATH)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
+RELEASE_BUILD := $(TARGET_DIR)/release/berth
 # Tests start sandboxes, so they run as root, while the build does not.
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
-.PHONY: run bench lab test-firecracker test lint test-rust test-clients sqlx setup setup-tests
+.PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra \
+	package test-package test-nomad python-packages sqlx setup setup-tests
 .NOTPARALLEL:
 
 # Flags for `berth up` go in ARGS: make run ARGS='--listen 127.0.0.1:8080'
-run: setup
-	cargo build --locked --release --package berth
-	exec $(SUDO) $(TARGET_DIR)/release/berth up $(ARGS)
+run: $(RELEASE_BUILD)
+	exec $(SUDO) $(RELEASE_BUILD) up $(ARGS)
 
-test: lint test-rust test-clients
+$(RELEASE_BUILD): setup
+	cargo build --locked --release --package berth
+
+test: lint test-rust test-clients test-infra
 
 lint: setup-tests
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh
+	shellcheck .ci/run infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p*
 
 test-rust: setup-tests
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT)
 
 # Built as for the Rust tests, so that nothing is compiled twice.
-test-clients: setup-tests
+test-clients: python-packages
 	cargo test --locked --workspace --no-run
 	infra/test-clients.sh $(TARGET_DIR)/debug/berth
+
+test-infra: setup-tests
+	promtool check rules infra/prometheus/alerts.yml
+	promtool test rules infra/prometheus/alerts.test.yml
+	infra/test-units.sh
+	infra/test-prepare-host.sh
+
+# The next three take any build of the program: make test-package BERTH=target/debug/berth
+BERTH := $(RELEASE_BUILD)
+
+package: $(BERTH)
+	@infra/build-package.sh $(BERTH) $(TARGET_DIR)/debian
+
+test-package: $(BERTH) python-packages
+	package=$$(infra/build-package.sh $(BERTH) $(TARGET_DIR)/debian) && $(SUDO) infra/test-package.sh "$$package"
+
+test-nomad: $(BERTH) python-packages
+	@infra/setup.sh --deployment
+	$(SUDO) infra/test-nomad.sh $(BERTH)
 
 # Benchmarks and flags go in ARGS: make bench ARGS='create --samples 100'
 bench: setup
@@ -46,6 +69,10 @@ test-firecracker: setup-tests
 # Refreshes .sqlx/ after a query or a migration has changed.
 sqlx: setup
 	infra/refresh-sqlx.sh
+
+python-packages: setup-tests
+	@test -x target/venv/bin/pip || python3 -m venv target/venv
+	@target/venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/python/requirements.txt
 
 setup:
 	@infra/setup.sh

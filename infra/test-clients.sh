@@ -1,11 +1,14 @@
 #!/usr/bin/env bash
 # Lints and runs the tests that use E2B's Python and Node packages, against a server of their own.
+# Run `make python-packages` first.
 #
 #   infra/test-clients.sh PATH_TO_BERTH
 set -euo pipefail
 
 berth=$(realpath "${1:?usage: infra/test-clients.sh PATH_TO_BERTH}")
 cd "$(dirname "$0")/.."
+# shellcheck source=infra/test-server.sh
+source infra/test-server.sh
 venv=$PWD/target/venv
 as_root=()
 ((EUID == 0)) || as_root=(sudo --preserve-env)
@@ -16,9 +19,7 @@ check() {
   (cd "$1" && "${@:2}") || failed+=("${*:2}")
 }
 
-[[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
 export PATH=$venv/bin:$PATH
-pip install --quiet --disable-pip-version-check --requirement tests/python/requirements.txt
 (cd tests/node && npm ci --no-audit --no-fund)
 
 check . ruff check
@@ -37,17 +38,15 @@ trap stop_server EXIT
 "${as_root[@]}" "$berth" up --data-dir "$data" --listen 127.0.0.1:0 &>"$scratch/log" &
 server=$!
 
-until variables=$("${as_root[@]}" "$berth" env --data-dir "$data" 2>/dev/null); do
-  if [[ ! -d /proc/$server ]]; then
-    cat "$scratch/log"
-    exit 1
-  fi
-  sleep 0.2
-done
+if ! variables=$(await_variables "$server" "${as_root[@]}" "$berth" env --data-dir "$data"); then
+  cat "$scratch/log"
+  exit 1
+fi
 eval "$variables"
 
 check tests/node npm test
 check tests/python pytest
+check . "${as_root[@]}" env PATH="$PATH" infra/test-ingress.sh "$berth"
 
 if ((${#failed[@]})); then
   echo "The end of the server's log:"
