@@ -127,6 +127,8 @@ pub struct SandboxFilter {
     /// Every pair must be present.
     pub metadata: Pairs,
     pub template: Option<String>,
+    /// Part of the ID, name, template or creator, or of a label as `KEY=VALUE`, in any case.
+    pub search: Option<String>,
     pub started_after: Option<DateTime<Utc>>,
     pub oldest_first: bool,
 }

@@ -2,11 +2,15 @@
 
 use berth_model::{Caller, Sandbox, SandboxFilter, State, limits};
 use berth_proto::host::{LogLine, LogsRequest, MetricsRequest};
-use berth_store::SandboxKey;
+use berth_store::{Overview, SandboxKey};
 
 use crate::fleet::{self, CALL_WAIT};
 use crate::types::time_token;
 use crate::{Error, Metrics, Page, PageRequest, Scheduler};
+
+/// No longer than an ended sandbox is remembered, since its row is what counts it.
+const OVERVIEW_HOURS: i32 = 24;
+const MAX_SEARCH_BYTES: usize = 255;
 
 impl Scheduler {
     /// For a sandbox that has ended, the error says why.
@@ -19,7 +23,7 @@ impl Scheduler {
     }
 
     /// One of the caller's team, in any state.
-    pub(crate) async fn find(&self, caller: &Caller, id_or_name: &str) -> Result<Sandbox, Error> {
+    pub async fn find(&self, caller: &Caller, id_or_name: &str) -> Result<Sandbox, Error> {
         let found = if let Ok(id) = id_or_name.parse() {
             self.store().sandbox(caller.team, &id).await?
         } else if limits::check_sandbox_name(id_or_name).is_ok() {
@@ -41,6 +45,9 @@ impl Scheduler {
         if let Some(template) = &filter.template {
             limits::check_text("the template", template, limits::MAX_TEMPLATE_NAME_BYTES)?;
         }
+        if let Some(search) = &filter.search {
+            limits::check_text("the search", search, MAX_SEARCH_BYTES)?;
+        }
         let after = page
             .after()?
             .map(|(started_at, id)| SandboxKey { started_at, id });
@@ -50,6 +57,10 @@ impl Scheduler {
         Ok(Page::of(items.await?, limit, |last| {
             time_token(last.started_at, &last.id)
         }))
+    }
+
+    pub async fn overview(&self, caller: &Caller) -> Result<Overview, Error> {
+        Ok(self.store().overview(caller.team, OVERVIEW_HOURS).await?)
     }
 
     /// A sandbox that is paused or still starting has no samples.

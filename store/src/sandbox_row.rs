@@ -9,17 +9,21 @@ use crate::StoreError;
 use crate::error::{number, parse};
 
 /// A checked query for `SandboxRow`s, whose columns go between the two pieces of SQL.
+/// The second may be several, as `["a" + "b"]`.
 macro_rules! sandbox_query {
-    ($before:tt, $after:tt $(, $argument:expr)* $(,)?) => {
+    ($before:tt, [$($after:tt)+] $(, $argument:expr)* $(,)?) => {
         sqlx::query_as!(
             $crate::sandbox_row::SandboxRow,
             $before
                 + " id, team, name, template, cpus, memory_mib, disk_mib, metadata, settings, wanted,
                     observed, generation, host, isolation, start_path, created_by, started_at,
                     deadline, ended_at, end_cause, end_reason, snapshot "
-                + $after
+                + $($after)+
             $(, $argument)*
         )
+    };
+    ($before:tt, $after:tt $(, $argument:expr)* $(,)?) => {
+        $crate::sandbox_row::sandbox_query!($before, [$after] $(, $argument)*)
     };
 }
 pub(crate) use sandbox_query;

@@ -71,29 +71,53 @@ impl Store {
             states => states,
         };
         let states: Vec<_> = states.iter().map(State::to_string).collect();
-        let rows = sandbox_query!(
-            "SELECT",
-            "FROM sandboxes
-             WHERE team = $1 AND state = ANY($2) AND metadata @> $3
-                 AND ($4::text IS NULL OR template = $4)
-                 AND ($5::timestamptz IS NULL OR started_at >= $5)
-                 AND ($7::timestamptz IS NULL OR CASE WHEN $6
-                     THEN (started_at, id) > ($7, $8) ELSE (started_at, id) < ($7, $8) END)
-             ORDER BY CASE WHEN $6 THEN started_at END, CASE WHEN $6 THEN id END,
-                 started_at DESC, id DESC
-             LIMIT $9",
-            team.0,
-            &states,
-            Json(&filter.metadata) as _,
-            filter.template,
-            // Postgres's calendar starts later than ours.
-            filter.started_after.map(|at| at.max(DateTime::UNIX_EPOCH)),
-            filter.oldest_first,
-            after.map(|key| key.started_at),
-            after.map(|key| key.id.as_str()),
-            i64::from(limit),
-        );
-        all(rows.fetch_all(&self.db).await?)
+        // Each state's page comes straight from the index, which one order over several would not.
+        macro_rules! listing {
+            ($past_cursor:tt, $order:tt) => {
+                sandbox_query!(
+                    "SELECT",
+                    [
+                        "FROM (SELECT DISTINCT unnest($2::text[])) AS asked (asked_state), LATERAL (
+                         SELECT * FROM sandboxes
+                         WHERE team = $1 AND state = asked_state AND metadata @> $3
+                             AND ($4::text IS NULL OR template = $4)
+                             AND ($5::timestamptz IS NULL OR started_at >= $5)
+                             AND ($6::text IS NULL OR strpos(lower(concat_ws(
+                                 E'\\n', id, name, template, created_by,
+                                 (SELECT string_agg(key || '=' || value, E'\\n')
+                                     FROM jsonb_each_text(metadata))
+                             )), lower($6)) > 0)
+                             AND (started_at, id) "
+                            + $past_cursor
+                            + $order
+                            + " LIMIT $9) AS pages "
+                            + $order + " LIMIT $9"
+                    ],
+                    team.0,
+                    &states,
+                    Json(&filter.metadata) as _,
+                    filter.template,
+                    // Postgres's calendar starts later than ours.
+                    filter.started_after.map(|at| at.max(DateTime::UNIX_EPOCH)),
+                    filter.search,
+                    after.map(|key| key.started_at),
+                    after.map_or("", |key| key.id.as_str()),
+                    i64::from(limit),
+                )
+                .fetch_all(&self.db)
+                .await?
+            };
+        }
+        all(match filter.oldest_first {
+            true => listing!(
+                "> (coalesce($7::timestamptz, '-infinity'), $8)",
+                " ORDER BY started_at, id"
+            ),
+            false => listing!(
+                "< (coalesce($7::timestamptz, 'infinity'), $8)",
+                " ORDER BY started_at DESC, id DESC"
+            ),
+        })
     }
 
     /// Across teams, for hosts and for traffic that carries a sandbox's token in place of a key.

@@ -12,7 +12,7 @@ pub(crate) struct Sandbox {
     pub id: String,
     pub name: Option<String>,
     pub template: String,
-    /// `starting`, `running` or `paused`.
+    /// `starting`, `running`, `paused` or `ended`.
     pub state: &'static str,
     /// `firecracker` or `gvisor`.
     pub isolation: &'static str,
@@ -24,6 +24,18 @@ pub(crate) struct Sandbox {
     pub created_at: DateTime<Utc>,
     pub expires_at: DateTime<Utc>,
     pub metadata: BTreeMap<String, String>,
+    /// As the audit trail names actors.
+    pub created_by: String,
+    pub end: Option<SandboxEnd>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(crate) struct SandboxEnd {
+    pub at: DateTime<Utc>,
+    /// Such as `killed`, `expired`, `out_of_memory`, `crashed` or `lost`.
+    pub cause: &'static str,
+    /// For people.
+    pub reason: String,
 }
 
 impl From<berth_model::Sandbox> for Sandbox {
@@ -41,6 +53,12 @@ impl From<berth_model::Sandbox> for Sandbox {
             created_at: sandbox.started_at,
             expires_at: sandbox.deadline,
             metadata: sandbox.metadata,
+            created_by: sandbox.created_by,
+            end: sandbox.end.map(|end| SandboxEnd {
+                at: end.at,
+                cause: end.cause.as_str(),
+                reason: end.reason,
+            }),
         }
     }
 }

@@ -8,12 +8,14 @@ mod files;
 mod identity;
 mod observe;
 mod openapi;
+mod overview;
 mod policy;
 mod pools;
 mod quotas;
 mod sandboxes;
 mod secrets;
 mod state;
+mod terminal;
 mod webhooks;
 
 use axum::Router;
@@ -37,7 +39,9 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(sandboxes::routes())
         .merge(state::routes())
         .merge(exec::routes())
+        .merge(terminal::routes())
         .merge(files::routes())
+        .merge(overview::routes())
         .merge(observe::routes())
         .merge(pools::routes())
         .merge(quotas::routes())

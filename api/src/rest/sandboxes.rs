@@ -61,6 +61,10 @@ async fn create_sandbox(
     get, path = "/sandboxes",
     params(
         ("template" = Option<String>, Query, description = "Only those of this template."),
+        ("state" = Option<String>, Query,
+            description = "States, with commas between them. The default is all but `ended`."),
+        ("search" = Option<String>, Query,
+            description = "Part of the ID, name, template or creator, or of a label as `KEY=VALUE`."),
         ("limit" = Option<u32>, Query, minimum = 1, maximum = 100),
         ("cursor" = Option<String>, Query, description = "The `next_cursor` of the page before."),
     ),
@@ -83,6 +87,12 @@ fn listing(parameters: Vec<(String, String)>) -> Result<(SandboxFilter, PageRequ
         let repeated = match (name.as_str(), name.strip_prefix("metadata.")) {
             (_, Some(key)) => filter.metadata.insert(key.to_owned(), value).is_some(),
             ("template", _) => filter.template.replace(value).is_some(),
+            ("search", _) => filter.search.replace(value).is_some(),
+            ("state", _) => {
+                let states: Result<_, _> = value.split(',').map(str::parse).collect();
+                let states = states.map_err(berth_scheduler::Error::from)?;
+                !std::mem::replace(&mut filter.states, states).is_empty()
+            }
             ("cursor", _) => page.token.replace(value).is_some(),
             ("limit", _) => {
                 let limit = value
@@ -92,7 +102,7 @@ fn listing(parameters: Vec<(String, String)>) -> Result<(SandboxFilter, PageRequ
             }
             _ => {
                 return Err(refusal(
-                    "is unknown; use template, metadata.KEY, limit or cursor",
+                    "is unknown; use state, search, template, metadata.KEY, limit or cursor",
                 ));
             }
         };
@@ -103,17 +113,31 @@ fn listing(parameters: Vec<(String, String)>) -> Result<(SandboxFilter, PageRequ
     Ok((filter, page))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+struct DescribeQuery {
+    /// Describes one that ended in the last day, which is otherwise the error `sandbox_ended`.
+    #[serde(default)]
+    include_ended: bool,
+}
+
 /// Describe a sandbox
 #[utoipa::path(
-    get, path = "/sandboxes/{sandbox}", params(SandboxPath),
+    get, path = "/sandboxes/{sandbox}", params(SandboxPath, DescribeQuery),
     responses((status = OK, body = Sandbox, description = "The sandbox"))
 )]
 async fn get_sandbox(
     State(scheduler): State<Scheduler>,
     Auth(caller): Auth,
     Path(path): Path<SandboxPath>,
+    Query(query): Query<DescribeQuery>,
 ) -> Result<Json<Sandbox>> {
-    Ok(Json(scheduler.get(&caller, &path.sandbox).await?.into()))
+    let sandbox = match query.include_ended {
+        true => scheduler.find(&caller, &path.sandbox).await?,
+        false => scheduler.get(&caller, &path.sandbox).await?,
+    };
+    Ok(Json(sandbox.into()))
 }
 
 /// End a sandbox and discard its files

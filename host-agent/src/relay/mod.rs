@@ -55,7 +55,11 @@ pub async fn open(
         .map_or("guest.call", |(kind, _)| kind);
     let outcome = inspection.refusal.as_ref().map_or("allowed", |_| "denied");
     GUEST_CALLS.add([kind, outcome], 1);
-    if let Some((_, detail)) = inspection.event {
+    let call = format!("{:016x}", rand::random::<u64>());
+    if let Some((_, mut detail)) = inspection.event {
+        if inspection.input_to.is_some() {
+            detail["call"] = json!(call);
+        }
         sandbox.record(kind, &open.actor, outcome, detail)?;
     }
     if let Some(reason) = inspection.refusal {
@@ -69,6 +73,7 @@ pub async fn open(
     let relay = Relay {
         sandbox,
         actor: open.actor,
+        call,
         flow: inspection.flow,
         input_to: inspection.input_to,
         answers,
@@ -93,6 +98,8 @@ pub async fn open(
 struct Relay {
     sandbox: Arc<Sandbox>,
     actor: String,
+    /// Joins the record of a command's exit to that of its start, which is made before it has a PID.
+    call: String,
     flow: Flow,
     input_to: Option<Value>,
     answers: mpsc::Sender<Answer>,
@@ -210,6 +217,7 @@ impl Relay {
 
     fn record_exit(&self, pid: u32, exit: &Exit) {
         let mut detail = json!({ "pid": pid, "code": exit.code, "reported_by": "guest" });
+        detail["call"] = json!(self.call);
         if exit.signal != 0 {
             detail["signal"] = json!(exit.signal);
         }

@@ -11,6 +11,7 @@ mod audit;
 mod create;
 mod host;
 mod listing;
+mod overview;
 mod policy;
 mod quotas;
 mod receiver;

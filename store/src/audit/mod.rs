@@ -90,10 +90,11 @@ impl Store {
             }
         }
         if let Some(kind) = &filter.kind {
-            query
-                .push(" AND starts_with(kind || '.', ")
-                .push_bind(format!("{kind}."))
-                .push(")");
+            let condition = match kind.contains('.') {
+                true => " AND kind = ",
+                false => " AND split_part(kind, '.', 1) = ",
+            };
+            query.push(condition).push_bind(kind);
         }
         query.push(if filter.newest_first {
             " ORDER BY seq DESC"
@@ -102,7 +103,9 @@ impl Store {
         });
         query.push(" LIMIT ").push_bind(i64::from(limit));
 
-        let rows = query.build_query_as().fetch_all(&self.db).await?;
+        // Planned anew each time, since the best index depends on how rare each value is.
+        let query = query.build_query_as().persistent(false);
+        let rows = query.fetch_all(&self.db).await?;
         let rows = rows.into_iter().map(
             |(seq, id, time, kind, actor, sandbox, outcome, detail, hash)| {
                 let event = Event {

@@ -71,6 +71,7 @@ pub(super) async fn list(
         template: filter.template,
         started_after: filter.started_after,
         oldest_first: filter.order == Some(Order::Asc),
+        search: None,
     };
     let found = scheduler.list(&caller, filter, paging.request()?).await?;
     let listed = found.items.iter().map(Listed::from).collect();
