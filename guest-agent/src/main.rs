@@ -25,6 +25,7 @@ mod sudo;
 mod sys;
 mod trust;
 mod usage;
+mod volumes;
 
 use std::convert::Infallible;
 use std::env;

@@ -22,7 +22,7 @@ use tokio::time::{sleep, timeout};
 use crate::agent::Agent;
 use crate::call::{BlockingCall, Call, Incoming, Outgoing, Revocation};
 use crate::failure::{Context, Failure, Result};
-use crate::{archive, claim, files, ports, process, usage};
+use crate::{archive, claim, files, ports, process, usage, volumes};
 
 /// Connections that have yet to show the key. More wait in the kernel's backlog.
 const MAX_STRANGERS: usize = 64;
@@ -163,7 +163,7 @@ fn blocks(kind: &Kind) -> bool {
     use Kind::*;
     matches!(
         kind,
-        Trust(_) | Sync(_) | ExportChanges(_) | ImportChanges(_)
+        Trust(_) | Sync(_) | ExportChanges(_) | ImportChanges(_) | MountVolumes(_)
     ) || matches!(
         kind,
         ReadFile(_) | WriteFile(_) | ReadArchive(_) | WriteArchive(_)
@@ -231,6 +231,7 @@ fn handle_blocking(agent: &Agent, user: &str, kind: Kind, call: &mut BlockingCal
         }
         Kind::ExportChanges(_) => archive::export_changes(call),
         Kind::ImportChanges(_) => archive::import_changes(agent, call),
+        Kind::MountVolumes(request) => volumes::mount_all(agent.platform, &request),
         Kind::ReadFile(request) => files::read(&actor()?, request, call),
         Kind::WriteFile(request) => files::write(&actor()?, request, call),
         Kind::Stat(request) => files::stat(&actor()?, request, call),

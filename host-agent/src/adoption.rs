@@ -56,6 +56,7 @@ async fn adopt(host: &Arc<Host>, leftover: Leftover) -> io::Result<()> {
         machine,
         key: GuestKey(sandbox.guest_key.clone().into()),
         patience: host.machines.patience,
+        volumes: sandbox.volumes.clone(),
     };
     let owner = Owner::new(host, sandbox, instance.spec.resources, None);
     host.registry.adopt(owner.sandbox());

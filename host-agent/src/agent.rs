@@ -33,6 +33,7 @@ use crate::records::{Leftover, Records};
 use crate::registry::Registry;
 use crate::service::Service;
 use crate::storage::{Root, Storage};
+use crate::volumes::Volumes;
 use crate::{GUEST_AGENT, HostConfig, IsolationChoice, adoption, metrics, reporter};
 
 /// What is still unfinished after this is left to the next host agent.
@@ -135,6 +136,7 @@ impl HostAgent {
             disk: DiskGuard::new(&config.state_dir, config.settings.disk_reserve_mib)?,
             egress: Egress(gateway),
             journal: Arc::new(Journal::open(&config.state_dir.join("journal"))?),
+            volumes: Volumes::new(config.id, config.settings.volume_dir(&config.state_dir)),
             machines,
             pools,
             registry,
@@ -212,6 +214,7 @@ async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, change
             () = reporter::keep_reporting(&host, report, &changed) => {}
             () = host.disk.keep_watch(&host.registry) => {}
             () = metrics::keep_measuring(&host) => {}
+            () = host.volumes.keep_releasing() => {}
             () = host.journal.keep_synced() => {}
             () = host.journal.keep_shipping(&ship) => {}
         }

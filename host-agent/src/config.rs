@@ -1,6 +1,6 @@
 //! What the operator and `berth up` tell a host agent.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use berth_gateway::EgressConfig;
@@ -43,12 +43,20 @@ pub struct HostSettings {
     pub disk_reserve_mib: Option<u64>,
     /// Disk for files rebuilt from stored snapshots.
     pub snapshot_cache_mib: u64,
+    /// Holds the volumes' images. All hosts of a fleet must share it.
+    pub volume_dir: Option<PathBuf>,
     /// How long a guest may take to answer after a boot or a restore.
     pub ready_timeout_seconds: u64,
     pub firecracker: FirecrackerConfig,
 }
 
 impl HostSettings {
+    /// `state_dir` is the host agent's own folder.
+    pub fn volume_dir(&self, state_dir: &Path) -> PathBuf {
+        let default = || state_dir.join("volumes");
+        self.volume_dir.clone().unwrap_or_else(default)
+    }
+
     /// Gives the `base` image, building it first if need be.
     pub async fn base(&self, progress: Progress) -> Result<BaseImage, ImageError> {
         match &self.base_image {
@@ -68,6 +76,7 @@ impl Default for HostSettings {
             memory_mib: None,
             disk_reserve_mib: None,
             snapshot_cache_mib: 20 << 10,
+            volume_dir: None,
             ready_timeout_seconds: 30,
             firecracker: FirecrackerConfig::default(),
         }

@@ -13,6 +13,7 @@ use crate::machines::Machines;
 use crate::pool::Pools;
 use crate::registry::Registry;
 use crate::storage::Storage;
+use crate::volumes::Volumes;
 
 pub struct Host {
     pub id: HostId,
@@ -24,5 +25,6 @@ pub struct Host {
     pub pools: Pools,
     pub registry: Arc<Registry>,
     pub storage: Arc<Storage>,
+    pub volumes: Volumes,
     pub shutdown: CancellationToken,
 }

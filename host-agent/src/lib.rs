@@ -25,6 +25,7 @@ mod sandbox;
 mod service;
 pub mod slot;
 mod storage;
+pub mod volumes;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

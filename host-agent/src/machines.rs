@@ -5,16 +5,18 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use berth_model::volume::VolumeMount;
 use berth_model::{Resources, SnapshotId};
 use berth_proto::guest::{Claim, Trust, request::Call};
 use berth_snapshotter::SnapshotError;
 use tokio_util::task::TaskTracker;
 use tonic::{Code, Status};
 
-use crate::driver::{Death, Driver, DriverError, Machine, MachineId, MachineSpec, Priority};
+use crate::driver::{Bind, Death, Driver, DriverError, Machine, MachineId, MachineSpec, Priority};
 use crate::guest::{Guest, GuestError, GuestKey};
 use crate::records::{MachineRecord, Records};
 use crate::storage::{self, Root};
+use crate::volumes::VolumeError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum MachineError {
@@ -28,6 +30,8 @@ pub enum MachineError {
     Died(String),
     #[error(transparent)]
     Snapshot(#[from] SnapshotError),
+    #[error(transparent)]
+    Volume(#[from] VolumeError),
     #[error(
         "this host cannot restore the memory in snapshot {snapshot}: {reason}; it can still be started from its files alone"
     )]
@@ -48,7 +52,9 @@ impl MachineError {
             Self::Snapshot(SnapshotError::TooNew { .. }) | Self::Misfit { .. } => {
                 Code::FailedPrecondition
             }
-            Self::TooManyChanges(_) => Code::FailedPrecondition,
+            Self::TooManyChanges(_) | Self::Driver(DriverError::Obstructed(_)) => {
+                Code::FailedPrecondition
+            }
             _ => Code::Unavailable,
         };
         Status::new(code, self.to_string())
@@ -63,6 +69,8 @@ pub struct Instance {
     pub machine: Arc<dyn Machine>,
     pub key: GuestKey,
     pub patience: Duration,
+    /// None until it is a sandbox's.
+    pub volumes: Vec<VolumeMount>,
 }
 
 impl Instance {
@@ -115,8 +123,9 @@ impl Machines {
         root: Root,
         resources: Resources,
         changes: Option<&Path>,
+        binds: &[Bind],
     ) -> Result<Instance, MachineError> {
-        let spec = self.record(&root, resources)?;
+        let spec = self.record(&root, resources, binds)?;
         let boot = async {
             let machine = self.driver.boot(&spec, Priority::Normal).await?;
             let mut instance = self
@@ -150,8 +159,9 @@ impl Machines {
         checkpoint: &Path,
         key: GuestKey,
         priority: Priority,
+        binds: &[Bind],
     ) -> Result<Instance, MachineError> {
-        let spec = self.record(&root, resources)?;
+        let spec = self.record(&root, resources, binds)?;
         let restore = async {
             let machine = self.driver.restore(&spec, checkpoint, priority).await?;
             self.reach(&spec, root, machine, key).await
@@ -188,7 +198,7 @@ impl Machines {
         self.tasks.spawn(async move { machines.remove(&id).await });
     }
 
-    fn record(&self, root: &Root, resources: Resources) -> io::Result<MachineSpec> {
+    fn record(&self, root: &Root, resources: Resources, binds: &[Bind]) -> io::Result<MachineSpec> {
         let record = MachineRecord {
             isolation: self.driver.isolation(),
             root: root.id,
@@ -196,6 +206,7 @@ impl Machines {
             spec: MachineSpec {
                 id: MachineId::random(),
                 root_image: root.path.clone(),
+                binds: binds.to_vec(),
                 resources,
             },
         };
@@ -211,7 +222,12 @@ impl Machines {
         key: GuestKey,
     ) -> Result<Instance, MachineError> {
         let instance = Instance {
-            spec: spec.clone(),
+            // The machine alone keeps its volumes mounted from here on.
+            spec: MachineSpec {
+                binds: Vec::new(),
+                ..spec.clone()
+            },
+            volumes: Vec::new(),
             root,
             machine,
             key,

@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use berth_model::volume::VolumeMount;
 use berth_model::{Isolation, SandboxId, SnapshotId};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,8 @@ pub struct SandboxRecord {
     pub default_workdir: String,
     /// What the guest was last told.
     pub root_denied: bool,
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
 }
 
 /// A record that cannot be read is missing here, so its machine is removed and not adopted.

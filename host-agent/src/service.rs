@@ -9,7 +9,7 @@ use berth_proto::host::{
     GuestInput, KillRequest, KillResponse, LogsRequest, LogsResponse, MetricsRequest,
     MetricsResponse, SetDeadlineRequest, SetDeadlineResponse, SetRulesRequest, SetRulesResponse,
     SnapshotRequest, SnapshotResponse, StartRequest, StartResponse, ThawRequest, ThawResponse,
-    host_server,
+    VolumeInput, VolumeOutput, host_server,
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -19,6 +19,7 @@ use crate::pool::{Origin, Template};
 use crate::records::SandboxRecord;
 use crate::relay;
 use crate::sandbox::{Change, Owner, Rules, SnapshotOrder};
+use crate::volumes;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -46,6 +47,7 @@ impl host_server::Host for Service {
             default_user: request.default_user,
             default_workdir: request.default_workdir,
             root_denied: rules.policy.root_denied(),
+            volumes: volumes::parse_mounts(request.volumes)?,
         };
         let owner = Owner::new(host, record, origin.resources, Some(rules));
         let sandbox = match host.registry.admit(owner.sandbox())? {
@@ -134,9 +136,16 @@ impl host_server::Host for Service {
         let lines = sandbox.logs.since(request.get_ref().since_unix_ms);
         Ok(Response::new(LogsResponse { lines }))
     }
+
+    type VolumeStream = ReceiverStream<Result<VolumeOutput, Status>>;
+
+    async fn volume(&self, request: Request<Streaming<VolumeInput>>) -> Answer<Self::VolumeStream> {
+        let outputs = volumes::answer(self.0.clone(), request.into_inner()).await?;
+        Ok(Response::new(ReceiverStream::new(outputs)))
+    }
 }
 
-fn parse<T: FromStr<Err = IdError>>(id: &str) -> Result<T, Status> {
+pub fn parse<T: FromStr<Err = IdError>>(id: &str) -> Result<T, Status> {
     let invalid = |error: IdError| Status::invalid_argument(error.to_string());
     id.parse().map_err(invalid)
 }

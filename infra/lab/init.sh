@@ -19,7 +19,7 @@ ln -s /proc/self/fd/1 /dev/stdout
 ln -s /proc/self/fd/2 /dev/stderr
 ln -s /lab/lib/modules /lib/modules
 modprobe kvm halt_poll_ns=0
-modprobe --all kvm-amd tun
+modprobe --all kvm-amd loop tun
 hostname lab
 ip link set lo up
 

@@ -16,6 +16,7 @@ mod resources;
 mod sandbox;
 pub mod secret;
 pub mod template;
+pub mod volume;
 pub mod webhook;
 mod word;
 

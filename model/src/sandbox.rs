@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 
+use crate::volume::VolumeMount;
 use crate::{HostId, Isolation, Lifecycle, Resources, SandboxId, SnapshotId, State, TeamId};
 
 /// Metadata or environment variables.
@@ -67,6 +68,7 @@ pub struct Settings {
     /// From its template, which may be gone when it is resumed.
     pub default_user: String,
     pub default_workdir: String,
+    pub volumes: Vec<VolumeMount>,
 }
 
 crate::word_enum! {

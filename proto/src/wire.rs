@@ -20,6 +20,10 @@ pub const PREFIX_LENGTH: u8 = 30;
 pub const AGENT_PORT: u16 = 1021;
 pub const GATEWAY_TCP_PORT: u16 = 1022;
 pub const GATEWAY_DNS_PORT: u16 = 53;
+/// Serves a Firecracker guest's volumes as `/0`, `/1` and so on.
+pub const GATEWAY_NFS_PORT: u16 = 2049;
+/// Holds a gVisor guest's volumes under the same names, in the root that it boots with.
+pub const GVISOR_VOLUMES_DIR: &str = "/.berth/volumes";
 
 /// Leaves room for a command with the kernel's 2 MiB of arguments.
 pub const MAX_MESSAGE_BYTES: usize = 3 << 20;

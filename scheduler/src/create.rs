@@ -62,9 +62,10 @@ impl Scheduler {
         let idempotency = self.idempotency(request)?;
         let governed = self.govern(caller, request).await;
         let asked = json!({ "template": template.id, "access": access::summary(&request.access) });
-        let request = &self
+        let request = self
             .record_refusal(caller, "sandbox.create", asked.clone(), governed)
             .await?;
+        let request = &self.resolve_volumes(caller, request).await?;
         let mut env = template.defaults.env.clone();
         env.extend(request.env.clone());
         let memory = if template.needs_memory {
@@ -192,6 +193,7 @@ fn creation_event(sandbox: &Sandbox, request: &NewSandbox) -> audit::Event {
         "memory_mib": sandbox.resources.memory_mib,
         "deadline": sandbox.deadline,
         "variables": Vec::from_iter(request.env.keys()),
+        "volumes": sandbox.settings.volumes,
         "access": access::summary(&request.access),
     });
     audit::Event::new("sandbox.create", &sandbox.created_by, detail).of_sandbox(&sandbox.id)

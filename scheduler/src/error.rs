@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Exhausted,
     /// A rate limit, which is counted anew every second.
     Throttled,
+    /// A volume has reached its cap.
+    DiskFull,
     /// No host has room.
     Full,
     /// Worth another try.
@@ -145,6 +147,7 @@ impl From<Error> for Status {
             ErrorKind::Exhausted | ErrorKind::Throttled | ErrorKind::Full => {
                 Code::ResourceExhausted
             }
+            ErrorKind::DiskFull => Code::OutOfRange,
             ErrorKind::Unavailable => Code::Unavailable,
             ErrorKind::Internal => Code::Internal,
         };

@@ -126,6 +126,12 @@ impl Fleet {
         Ok((host.id, host.isolation))
     }
 
+    pub(crate) fn live_hosts(&self) -> Vec<HostId> {
+        let (members, now) = (lock(&self.members), now());
+        let alive = members.all.iter().filter(|member| member.is_alive(now));
+        alive.map(|member| member.host.facts.id).collect()
+    }
+
     pub(crate) fn has_offered(&self, template: &str) -> bool {
         let now = now();
         lock(&self.members).all.iter().any(|member| {

@@ -10,7 +10,7 @@ use chrono::TimeDelta;
 use serde_json::json;
 
 use crate::templates::origin_name;
-use crate::{Error, ErrorKind, Scheduler, fleet, metrics, now};
+use crate::{Error, ErrorKind, Scheduler, fleet, metrics, now, volumes};
 
 /// Long enough for a boot on a busy host.
 pub(crate) const START_WAIT: Duration = Duration::from_secs(180);
@@ -52,7 +52,11 @@ impl Scheduler {
     ) -> Result<Sandbox, Error> {
         let mut tried = Vec::new();
         let error = loop {
-            let error = match self.start_on_host(&sandbox, env, memory).await {
+            let start = async {
+                self.join_volumes(&mut sandbox).await?;
+                self.start_on_host(&sandbox, env, memory).await
+            };
+            let error = match start.await {
                 Ok((path, deadline_sent)) => {
                     return self.record_start(sandbox, path, deadline_sent).await;
                 }
@@ -128,6 +132,7 @@ impl Scheduler {
             memory: memory.into(),
             // One that has run before starts from its own pause.
             last_use: sandbox.start_path.is_some(),
+            volumes: volumes::mounts_for_host(sandbox),
         };
         let mut host = self.host_client(sandbox.host).await?;
         let answer = fleet::within(START_WAIT, host.start(request)).await;

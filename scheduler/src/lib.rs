@@ -33,6 +33,7 @@ mod templates;
 mod turns;
 mod types;
 mod upkeep;
+mod volumes;
 mod webhooks;
 
 use std::sync::Arc;
@@ -56,6 +57,7 @@ pub use types::{
     Bootstrap, Connected, Metrics, NewSandbox, Page, PageRequest, Pool, Route, SchedulerConfig,
     Tokens,
 };
+pub use volumes::{VolumeBytes, VolumeContent};
 
 /// Creates, kills and changes that may be under way at once.
 const MAX_OPERATIONS: usize = 4096;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use berth_model::limits;
 use berth_model::policy::AddressGuard;
+use berth_model::volume::MountRequest;
 use berth_model::{Access, HostId, Ingress, Pairs, SandboxId, Settings, TeamId};
 use chrono::{DateTime, Utc};
 use object_store::ObjectStore;
@@ -73,6 +74,7 @@ pub struct NewSandbox {
     pub memory_mib: Option<u32>,
     pub settings: Settings,
     pub access: Access,
+    pub volumes: Vec<MountRequest>,
     pub idempotency_key: Option<String>,
 }
 

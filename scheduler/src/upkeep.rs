@@ -6,7 +6,7 @@ use berth_store::Wakeup;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use crate::launch::{MAX_PLACEMENTS, START_WAIT};
-use crate::{Error, Scheduler, metrics, now};
+use crate::{Error, Scheduler, metrics, now, volumes};
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
 const COLLECT_EVERY: Duration = Duration::from_secs(5);
@@ -28,6 +28,7 @@ impl Scheduler {
         self.every(COLLECT_EVERY, "collect garbage", |scheduler| async move {
             scheduler.collect_garbage().await
         });
+        self.every(volumes::SWEEP_EVERY, "sweep volumes", Self::sweep_volumes);
         self.start_audit_upkeep();
         self.start_measuring();
         self.start_meter();

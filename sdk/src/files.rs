@@ -126,11 +126,11 @@ impl Sandbox {
     }
 }
 
-fn streamed(content: impl AsyncRead + Send + 'static) -> Body {
+pub(crate) fn streamed(content: impl AsyncRead + Send + 'static) -> Body {
     Body::wrap_stream(ReaderStream::with_capacity(content, CHUNK_BYTES))
 }
 
-async fn receive(call: Call) -> Result<Download> {
+pub(crate) async fn receive(call: Call) -> Result<Download> {
     let chunks = call.send().await?.bytes_stream();
     let chunks = chunks.map_err(|error| io::Error::other(Error::from_http(error)));
     Ok(StreamReader::new(chunks.boxed()))

@@ -31,6 +31,7 @@ mod quotas;
 mod sandbox;
 mod secrets;
 mod state;
+mod volumes;
 mod webhooks;
 
 pub use approvals::{Approval, ApprovalScope};
@@ -47,4 +48,5 @@ pub use quotas::{InUse, Quota, QuotaLimits, Usage, UsageFilter};
 pub use sandbox::{Filter, NewSandbox, Sandbox, SandboxInfo};
 pub use secrets::{Secret, SecretChange};
 pub use state::{Keep, Snapshot};
+pub use volumes::{FileAttributes, Volume, VolumeEntry, VolumeEntryKind, VolumeInfo, VolumeMount};
 pub use webhooks::{Webhook, WebhookDelivery};

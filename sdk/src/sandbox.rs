@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::client::Call;
-use crate::{Client, Result};
+use crate::{Client, Result, VolumeMount};
 
 /// What to create. The default is the template `base` at its own size.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -36,6 +36,8 @@ pub struct NewSandbox {
     pub metadata: BTreeMap<String, String>,
     /// Each secret's placeholder is put in the variable of that name.
     pub secrets: Vec<String>,
+    /// Volumes to mount.
+    pub volumes: Vec<VolumeMount>,
     /// What it may reach, in the fields of E2B's `network`. The default is the team's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<serde_json::Value>,
@@ -81,6 +83,8 @@ pub struct SandboxInfo {
     pub expires_at: DateTime<Utc>,
     /// The labels that it was created with.
     pub metadata: BTreeMap<String, String>,
+    /// The volumes that it mounts.
+    pub volumes: Vec<VolumeMount>,
 }
 
 /// A handle on one sandbox. Dropping it leaves the sandbox running.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::{self, Read, Write};
 
+use berth_model::volume::VolumeMount;
 use berth_model::{Isolation, Resources, SnapshotId, TeamId};
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
@@ -68,6 +69,9 @@ pub struct Memory {
     #[serde(with = "as_hex")]
     pub guest_key: Vec<u8>,
     pub files: BTreeMap<String, Blob>,
+    /// What the guest had mounted, and expects to find again. Their content is not in a snapshot.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeMount>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -25,6 +25,7 @@ mod templates;
 mod transitions;
 mod usage;
 mod vault;
+mod volumes;
 mod wakeups;
 mod webhooks;
 
@@ -47,6 +48,7 @@ pub use snapshots::{PinnedChunk, Written};
 pub use templates::{NewVersion, VersionFilter};
 pub use transitions::{Admission, Change, DeadlineChange, Idempotency, Insertion};
 pub use vault::{Place, Vault};
+pub use volumes::{VolumeInsertion, VolumeRemoval};
 pub use wakeups::Wakeup;
 
 const MAX_CONNECTIONS: u32 = 16;

@@ -3,6 +3,7 @@
 //! A sealed value is a format byte, the ID of its key, a nonce and XChaCha20-Poly1305 ciphertext. It
 //! opens only for the row that it was sealed for, so SQL cannot move it to another team or name.
 
+use berth_model::volume::VolumeId;
 use berth_model::{SandboxId, TeamId};
 use chacha20poly1305::XChaCha20Poly1305;
 use chacha20poly1305::aead::{Aead, KeyInit, Payload};
@@ -20,6 +21,7 @@ pub enum Place<'a> {
     InstallationKey(&'a str),
     Secret(TeamId, &'a str),
     Access(TeamId, &'a SandboxId),
+    VolumeToken(VolumeId),
 }
 
 impl Place<'_> {
@@ -28,6 +30,7 @@ impl Place<'_> {
             Self::InstallationKey(name) => format!("key {name}"),
             Self::Secret(team, name) => format!("secret {team} {}", name.to_ascii_lowercase()),
             Self::Access(team, sandbox) => format!("access {team} {sandbox}"),
+            Self::VolumeToken(volume) => format!("volume token {volume}"),
         }
     }
 }

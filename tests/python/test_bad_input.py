@@ -34,7 +34,7 @@ def test_a_wrong_or_missing_key_is_refused(http: httpx.Client) -> None:
             400,
             "autoResume",
         ),
-        ({"volumeMounts": [{"name": "data", "path": "/data"}]}, 501, "volumes"),
+        ({"volumeMounts": [{"name": "absent", "path": "/data"}]}, 404, "absent"),
     ],
 )
 def test_a_bad_create_names_its_cause(
@@ -65,7 +65,7 @@ def test_a_malformed_body_is_refused(api: httpx.Client, body: bytes) -> None:
         ("GET", "/sandboxes/%FF", 400, "UTF-8"),
         ("PUT", "/v2/sandboxes", 405, "PUT"),
         ("GET", "/no/such/route", 404, "/no/such/route"),
-        ("POST", "/volumes", 501, "volumes"),
+        ("POST", "/volumes", 400, "name"),
         ("POST", "/v3/templates", 501, "templates"),
     ],
 )

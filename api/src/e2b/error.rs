@@ -88,6 +88,7 @@ impl From<Error> for ApiError {
             ErrorKind::NotFound | ErrorKind::Gone => StatusCode::NOT_FOUND,
             ErrorKind::NotRunning | ErrorKind::Conflict => StatusCode::CONFLICT,
             ErrorKind::Exhausted | ErrorKind::Throttled => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::DiskFull => StatusCode::INSUFFICIENT_STORAGE,
             ErrorKind::Full | ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };

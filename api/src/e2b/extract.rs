@@ -6,7 +6,7 @@ use axum::extract::{FromRef, FromRequest, FromRequestParts, Request};
 use berth_model::Caller;
 use berth_scheduler::Scheduler;
 use http::request::Parts;
-use http::{StatusCode, header};
+use http::{HeaderMap, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
@@ -26,9 +26,7 @@ where
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let text = |name| parts.headers.get(name)?.to_str().ok();
-        let bearer = || text(header::AUTHORIZATION)?.strip_prefix("Bearer ");
-        let key = text(API_KEY).or_else(bearer).ok_or_else(|| {
+        let key = credential(&parts.headers).ok_or_else(|| {
             ApiError::unauthorized("the X-API-Key header is missing; `berth env` prints a key")
         })?;
         let scheduler = Scheduler::from_ref(state);
@@ -36,6 +34,16 @@ where
         scheduler.throttle(&caller).await?;
         Ok(Self(caller))
     }
+}
+
+pub(super) fn credential(headers: &HeaderMap) -> Option<&str> {
+    let key = headers.get(API_KEY).and_then(|key| key.to_str().ok());
+    key.or_else(|| bearer(headers))
+}
+
+pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let value = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
+    value.strip_prefix("Bearer ")
 }
 
 /// The one variable part of a route.

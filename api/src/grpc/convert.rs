@@ -5,6 +5,7 @@ use berth_proto::public as proto;
 
 use crate::public::create::{CreateSandbox, StrictNetwork};
 use crate::public::state::Forks;
+use crate::public::volumes::VolumeMount;
 use crate::public::{ApiError, views};
 
 impl From<proto::CreateRequest> for CreateSandbox {
@@ -22,6 +23,7 @@ impl From<proto::CreateRequest> for CreateSandbox {
             env: request.env.into_iter().collect(),
             metadata: request.metadata.into_iter().collect(),
             secrets: request.secrets,
+            volumes: request.volumes.into_iter().map(Into::into).collect(),
             network: StrictNetwork(NetworkRequest {
                 allow_internet_access: network.allow_internet_access,
                 allow_out: network.allow_out,
@@ -48,6 +50,27 @@ impl From<views::Sandbox> for proto::Sandbox {
             created_unix_ms: sandbox.created_at.timestamp_millis(),
             expires_unix_ms: sandbox.expires_at.timestamp_millis(),
             metadata: sandbox.metadata.into_iter().collect(),
+            volumes: sandbox.volumes.into_iter().map(Into::into).collect(),
+        }
+    }
+}
+
+impl From<proto::VolumeMount> for VolumeMount {
+    fn from(mount: proto::VolumeMount) -> Self {
+        Self {
+            name: mount.name,
+            path: mount.path,
+            read_only: mount.read_only,
+        }
+    }
+}
+
+impl From<VolumeMount> for proto::VolumeMount {
+    fn from(mount: VolumeMount) -> Self {
+        Self {
+            name: mount.name,
+            path: mount.path,
+            read_only: mount.read_only,
         }
     }
 }

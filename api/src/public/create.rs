@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use utoipa::ToSchema;
 
+use super::volumes::VolumeMount;
 use super::{Api, Result, views};
 
 /// What is left out comes from the template.
@@ -43,6 +44,9 @@ pub(crate) struct CreateSandbox {
     /// Each secret's placeholder is put in the variable of that name.
     #[serde(default)]
     pub secrets: Vec<String>,
+    /// Volumes to mount. Under gVisor a sandbox with any boots, and so starts more slowly.
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
     /// What it may reach, in the fields of E2B's `network`. The default is the team's.
     #[serde(default)]
     #[schema(value_type = Object)]
@@ -121,6 +125,7 @@ impl Api {
                 secrets: request.secrets,
                 identity_tokens: request.identity_tokens,
             },
+            volumes: request.volumes.into_iter().map(Into::into).collect(),
             idempotency_key,
         };
         Ok(self.scheduler.create(caller, new).await?.into())

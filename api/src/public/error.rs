@@ -98,6 +98,7 @@ impl From<berth_scheduler::Error> for ApiError {
             ErrorKind::Conflict => ErrorCode::Conflict,
             ErrorKind::Exhausted => ErrorCode::LimitReached,
             ErrorKind::Throttled => ErrorCode::RateLimited,
+            ErrorKind::DiskFull => ErrorCode::DiskFull,
             ErrorKind::Full => ErrorCode::NoCapacity,
             ErrorKind::Unavailable => ErrorCode::Unavailable,
             ErrorKind::Internal => ErrorCode::Internal,

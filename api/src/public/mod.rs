@@ -6,6 +6,7 @@ mod error;
 pub(crate) mod files;
 pub(crate) mod state;
 pub(crate) mod views;
+pub(crate) mod volumes;
 
 use axum::extract::FromRef;
 use berth_model::{Caller, SandboxId};

@@ -7,6 +7,8 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::volumes::VolumeMount;
+
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Sandbox {
     pub id: String,
@@ -24,6 +26,7 @@ pub(crate) struct Sandbox {
     pub created_at: DateTime<Utc>,
     pub expires_at: DateTime<Utc>,
     pub metadata: BTreeMap<String, String>,
+    pub volumes: Vec<VolumeMount>,
     /// As the audit trail names actors.
     pub created_by: String,
     pub end: Option<SandboxEnd>,
@@ -59,6 +62,7 @@ impl From<berth_model::Sandbox> for Sandbox {
                 cause: end.cause.as_str(),
                 reason: end.reason,
             }),
+            volumes: Vec::from_iter(sandbox.settings.volumes.into_iter().map(Into::into)),
         }
     }
 }

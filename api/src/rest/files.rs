@@ -57,11 +57,11 @@ struct WriteQuery {
 /// Raw bytes, of any length.
 #[derive(ToSchema)]
 #[schema(value_type = String, format = Binary)]
-struct Binary(Content);
+pub(super) struct Binary(pub Content);
 
 impl Binary {
     /// With no length, since a file can change as it is read. A cut transfer breaks the response.
-    fn attachment(self, content_type: &'static str) -> Response {
+    pub fn attachment(self, content_type: &'static str) -> Response {
         let headers = [
             (CONTENT_TYPE, content_type),
             (CONTENT_DISPOSITION, "attachment"),
@@ -70,7 +70,7 @@ impl Binary {
     }
 }
 
-fn chunks(body: Body) -> impl Stream<Item = io::Result<Bytes>> {
+pub(super) fn chunks(body: Body) -> impl Stream<Item = io::Result<Bytes>> {
     body.into_data_stream().map_err(io::Error::other)
 }
 
@@ -111,7 +111,7 @@ async fn write_file(
         .map(Json)
 }
 
-fn parse_mode(text: &str) -> Result<u32> {
+pub(super) fn parse_mode(text: &str) -> Result<u32> {
     u32::from_str_radix(text, 8).map_err(|_| {
         ApiError::invalid(format!("the mode {} is not octal, as 755 is", quoted(text)))
     })

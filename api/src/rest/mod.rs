@@ -16,6 +16,7 @@ mod sandboxes;
 mod secrets;
 mod state;
 mod terminal;
+mod volumes;
 mod webhooks;
 
 use axum::Router;
@@ -42,6 +43,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(terminal::routes())
         .merge(files::routes())
         .merge(overview::routes())
+        .merge(volumes::routes())
         .merge(observe::routes())
         .merge(pools::routes())
         .merge(quotas::routes())

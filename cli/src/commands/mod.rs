@@ -14,6 +14,7 @@ mod secret;
 mod state;
 mod terminal;
 mod values;
+mod volume;
 mod webhook;
 
 use std::process::ExitCode;
@@ -53,6 +54,9 @@ pub enum Command {
     /// Take, list or remove snapshots
     #[command(subcommand)]
     Snapshot(state::Snapshot),
+    /// Keep files that outlive sandboxes, and that several can mount
+    #[command(subcommand)]
+    Volume(volume::Volume),
     /// Show or size the pools of ready sandboxes
     #[command(subcommand)]
     Pool(pool::Pool),
@@ -105,6 +109,7 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Fork(fork) => return fork.run(&client()?, output).await,
         Command::Rm(remove) => return remove.run(&client()?, output).await,
         Command::Snapshot(snapshot) => snapshot.run(&client()?, output).await?,
+        Command::Volume(volume) => volume.run(&client()?, output).await?,
         Command::Pool(pool) => pool.run(&client()?, output).await?,
         Command::Quota(quota) => quota.run(&client()?, output).await?,
         Command::Usage(usage) => usage.run(&client()?, output).await?,

@@ -4,12 +4,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use berth_sdk::{Client, Filter, NewSandbox, Sandbox};
+use berth_sdk::{Client, Filter, NewSandbox, Sandbox, VolumeMount};
 use chrono::Utc;
 use clap::Args;
 use serde_json::json;
 
 use super::values::{parse_duration, parse_mib, parse_pair, show_duration};
+use super::volume::parse_mount;
 use crate::output::{self, Output};
 
 const ABSENT: &str = "-";
@@ -48,6 +49,9 @@ pub struct Create {
     /// Put this secret's placeholder in the variable NAME
     #[arg(long = "secret", value_name = "NAME")]
     secrets: Vec<String>,
+    /// Mount a volume, read-only with :ro
+    #[arg(short, long = "volume", value_name = "NAME:PATH[:ro]", value_parser = parse_mount)]
+    volumes: Vec<VolumeMount>,
     /// Let it reach this host too, within the team's ceiling
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     allow: Vec<String>,
@@ -73,6 +77,7 @@ impl Create {
             env: self.env.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
             secrets: self.secrets,
+            volumes: self.volumes,
             network: Some(json!({
                 "allowOut": self.allow,
                 "allow_internet_access": self.offline.then_some(false),

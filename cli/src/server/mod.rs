@@ -43,6 +43,9 @@ pub enum Command {
     /// The confined half of the gateway, which the host agent starts
     #[command(hide = true)]
     GatewayChild,
+    /// The confined server of one sandbox's volumes, which the host agent starts
+    #[command(hide = true)]
+    NfsChild,
 }
 
 #[derive(Args)]
@@ -90,6 +93,7 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Prepare(location) => as_root("prepare", doctor::prepare(location, output)),
         Command::RotateKey(data_dir) => master_key::rotate(&data_dir.resolve()?),
         Command::GatewayChild => return Ok(berth_gateway::run_child()),
+        Command::NfsChild => return Ok(berth_host_agent::volumes::nfs::run_child()),
     }?;
     Ok(ExitCode::SUCCESS)
 }

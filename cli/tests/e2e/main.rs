@@ -17,3 +17,4 @@ mod snapshots;
 mod state_commands;
 mod telemetry;
 mod tls;
+mod volumes;

@@ -11,7 +11,7 @@ use crate::failure::{Context, Result};
 const AGENT: &str = "/.berth/agent";
 /// gVisor takes only a tmpfs as an overlay's upper layer.
 const DISK: &str = "/.berth/disk";
-const FIRST_ROOT: &str = "/run/berth/private/boot";
+pub const FIRST_ROOT: &str = "/run/berth/private/boot";
 
 pub fn enter_root() -> Result<()> {
     let root = NewRoot::assemble("/", DISK, "")?;

@@ -17,6 +17,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 
+pub use self::gvisor::FIRST_ROOT as GVISOR_FIRST_ROOT;
 use crate::agent::Platform;
 use crate::failure::{Context, Result};
 use crate::sys;

@@ -21,6 +21,7 @@ pub enum Scope {
     All,
     Gvisor,
     Firecracker,
+    Volumes,
     Hardening,
 }
 
@@ -73,7 +74,9 @@ impl Check {
     pub fn new(name: &'static str, scope: Scope, finding: Result<String, Problem>) -> Self {
         let (status, detail, fix) = match (finding, scope) {
             (Ok(detail), _) => (Status::Ok, detail, None),
-            (Err(Problem { cause, fix }), Scope::Hardening) => (Status::Warning, cause, Some(fix)),
+            (Err(Problem { cause, fix }), Scope::Volumes | Scope::Hardening) => {
+                (Status::Warning, cause, Some(fix))
+            }
             (Err(Problem { cause, fix }), _) => (Status::Failed, cause, Some(fix)),
         };
         Self {
@@ -99,6 +102,8 @@ pub async fn examine(settings: &HostSettings, services: Vec<Check>) -> Vec<Check
         Check::new("root", Scope::All, root),
         Check::new("cgroups", Scope::All, cgroups),
         program(Scope::All, "nft", "nftables"),
+        program(Scope::All, "mke2fs", "e2fsprogs"),
+        Check::new("loop devices", Scope::Volumes, loop_devices()),
         Check::new("base image", Scope::All, base_image(settings)),
     ];
     checks.extend(services);
@@ -117,7 +122,6 @@ pub async fn examine(settings: &HostSettings, services: Vec<Check>) -> Vec<Check
             firecracker.map_err(Problem::from),
         ),
         Check::new("tap devices", Scope::Firecracker, tap_devices()),
-        program(Scope::Firecracker, "mke2fs", "e2fsprogs"),
     ]);
     if !kernel::is_cached(&settings.cache_dir) {
         checks.push(program(Scope::Firecracker, "lz4", "lz4"));
@@ -163,6 +167,15 @@ fn base_image(settings: &HostSettings) -> Result<String, Problem> {
         None => image::check_tools().map(|()| "mmdebstrap and mkfs.erofs can build it".into()),
     };
     found.map_err(Problem::from_error)
+}
+
+fn loop_devices() -> Result<String, Problem> {
+    let device = "/dev/loop-control";
+    let fix = "run: modprobe loop";
+    match Path::new(device).exists() {
+        true => Ok(device.into()),
+        false => Err(Problem::new(format!("{device} is missing"), fix)),
+    }
 }
 
 fn tap_devices() -> Result<String, Problem> {

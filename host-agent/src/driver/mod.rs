@@ -10,6 +10,7 @@ mod select;
 
 use std::fmt;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -75,6 +76,17 @@ pub struct MachineSpec {
     /// An EROFS image, shared and never written.
     pub root_image: PathBuf,
     pub resources: Resources,
+    /// Only gVisor takes any. A checkpoint restores only with the same volumes, in the same order.
+    #[serde(skip)]
+    pub binds: Vec<Bind>,
+}
+
+/// A volume that a machine has from its start.
+#[derive(Clone, Debug)]
+pub struct Bind {
+    /// A mount that is attached to no path yet. It serves one start.
+    pub root: Arc<OwnedFd>,
+    pub read_only: bool,
 }
 
 /// How a machine competes for the host's CPUs.
@@ -111,6 +123,9 @@ pub enum DriverError {
         action: &'static str,
         message: String,
     },
+    /// What the guest has done stands in the way, and trying again will not change that.
+    #[error("{0}")]
+    Obstructed(String),
     #[error("{action}: {source}")]
     Io { action: String, source: io::Error },
 }

@@ -21,6 +21,7 @@ use crate::driver::Priority;
 use crate::lock;
 use crate::machines::{Instance, MachineError, Machines};
 use crate::storage::Storage;
+use crate::volumes::Mounts;
 
 /// Lets the first command of the sandbox that was just claimed have the host to itself.
 const REFILL_DELAY: Duration = Duration::from_millis(100);
@@ -81,8 +82,9 @@ impl Pools {
         &self,
         origin: &Origin,
         memory_use: MemoryUse,
+        mounts: &Mounts,
     ) -> Result<(Instance, StartPath), MachineError> {
-        let pooled = memory_use == MemoryUse::IfPossible;
+        let pooled = memory_use == MemoryUse::IfPossible && mounts.fit(&[]);
         if pooled && let Some(instance) = self.take_ready(origin).await {
             return Ok((instance, StartPath::Pool));
         }
@@ -94,7 +96,7 @@ impl Pools {
                 let instance = seed.restore(&self.machines, Priority::Normal).await?;
                 Ok((instance, StartPath::Restore))
             }
-            None => self.storage.start(origin, memory_use).await,
+            None => self.storage.start(origin, memory_use, mounts).await,
         }
     }
 
@@ -188,7 +190,10 @@ impl Pools {
         cell: &'a OnceCell<Seed>,
     ) -> Result<&'a Seed, MachineError> {
         let make = || async {
-            let (source, _) = self.storage.start(origin, MemoryUse::IfPossible).await?;
+            let (source, _) = self
+                .storage
+                .start(origin, MemoryUse::IfPossible, &Mounts::default())
+                .await?;
             Seed::make(&self.machines, &self.seeds_dir, source).await
         };
         cell.get_or_try_init(make).await

@@ -49,7 +49,14 @@ impl Seed {
     ) -> Result<Instance, MachineError> {
         let (checkpoint, key) = (self.checkpoint.path(), self.key.clone());
         machines
-            .restore(self.root.clone(), self.resources, checkpoint, key, priority)
+            .restore(
+                self.root.clone(),
+                self.resources,
+                checkpoint,
+                key,
+                priority,
+                &[],
+            )
             .await
     }
 

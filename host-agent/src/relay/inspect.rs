@@ -55,7 +55,8 @@ fn refusal(request: &Request, policy: &SandboxPolicy) -> Option<String> {
             | Call::Trust(_)
             | Call::Sync(_)
             | Call::ExportChanges(_)
-            | Call::ImportChanges(_),
+            | Call::ImportChanges(_)
+            | Call::MountVolumes(_),
         ) => "that call is the host's own",
         // Only the guest knows which other names have ID 0, and it refuses those. `USER:GROUP`
         // would hand out root's groups.

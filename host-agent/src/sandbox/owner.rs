@@ -9,6 +9,7 @@ use berth_proto::guest::Claim;
 use berth_proto::host::{EndCause, GetRulesRequest, MemoryUse, StartPath};
 use futures::FutureExt;
 use tokio::sync::mpsc;
+use tokio_util::sync::DropGuard;
 use tonic::Status;
 
 use super::{Change, Ending, Phase, Request, Rules, Sandbox};
@@ -26,6 +27,7 @@ pub struct Owner {
     sandbox: Arc<Sandbox>,
     record: SandboxRecord,
     requests: mpsc::Receiver<Request>,
+    nfs_server: Option<DropGuard>,
 }
 
 impl Owner {
@@ -41,6 +43,7 @@ impl Owner {
             sandbox,
             record,
             requests,
+            nfs_server: None,
         }
     }
 
@@ -50,7 +53,11 @@ impl Owner {
 
     pub async fn start(mut self, origin: Origin, memory_use: MemoryUse) {
         let (host, sandbox) = (self.host.clone(), self.sandbox.clone());
-        let mut taking = pin!(host.pools.take(&origin, memory_use));
+        let volumes = self.record.volumes.clone();
+        let mut taking = pin!(async {
+            let mounts = host.prepare_mounts(&volumes).await?;
+            host.pools.take(&origin, memory_use, &mounts).await
+        });
         let Some(taken) = sandbox.killed.run_until_cancelled(&mut taking).await else {
             self.announce(killed(&sandbox));
             // The kill is answered at once, but a driver cannot be stopped half way.
@@ -77,7 +84,13 @@ impl Owner {
     }
 
     /// Goes on where an earlier host agent stopped. There is no egress until the rules are back.
-    pub async fn adopt(self, instance: Instance) {
+    pub async fn adopt(mut self, instance: Instance) {
+        match self.host.serve_volumes(&instance) {
+            Ok(server) => self.nfs_server = server,
+            Err(error) => {
+                tracing::error!(sandbox = %self.sandbox.id, %error, "could not serve volumes")
+            }
+        }
         tokio::spawn(fetch_rules(self.host.clone(), self.sandbox.clone()));
         self.run(instance, StartPath::Unspecified).await;
     }
@@ -87,6 +100,9 @@ impl Owner {
         let claim = async {
             instance.claim(self.identity()).await?;
             self.record.guest_key = instance.key.0.to_vec();
+            instance.volumes.clone_from(&self.record.volumes);
+            self.nfs_server = self.host.serve_volumes(instance)?;
+            instance.mount_volumes().await?;
             Ok(self.save(instance)?)
         };
         claim.await.map_err(|error| self.start_error(error))?;

@@ -1,9 +1,10 @@
-//! The rules in a slot: TCP and DNS go to the gateway, and all else is refused at once.
+//! The rules in a slot: TCP and DNS go to the gateway, NFS to the volumes' server, and all else is
+//! refused at once.
 
 use std::io;
 use std::process::Stdio;
 
-use berth_proto::wire::{GATEWAY_ADDRESS, GATEWAY_DNS_PORT, GATEWAY_TCP_PORT};
+use berth_proto::wire::{GATEWAY_ADDRESS, GATEWAY_DNS_PORT, GATEWAY_NFS_PORT, GATEWAY_TCP_PORT};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -18,6 +19,7 @@ fn rules() -> String {
         "table ip berth {{
             chain divert {{
                 type nat hook prerouting priority dstnat
+                ip daddr {GATEWAY_ADDRESS} tcp dport {GATEWAY_NFS_PORT} accept
                 meta l4proto tcp redirect to :{GATEWAY_TCP_PORT}
                 udp dport 53 redirect to :{GATEWAY_DNS_PORT}
             }}
@@ -27,6 +29,7 @@ fn rules() -> String {
                 ct state established,related accept
                 ct state invalid drop
                 ip daddr {GATEWAY_ADDRESS} tcp dport {GATEWAY_TCP_PORT} accept
+                ip daddr {GATEWAY_ADDRESS} tcp dport {GATEWAY_NFS_PORT} accept
                 ip daddr {GATEWAY_ADDRESS} udp dport {GATEWAY_DNS_PORT} accept
                 reject
             }}

@@ -56,6 +56,7 @@ mod tests {
             resources: Default::default(),
             guest_key: Vec::new(),
             files: Default::default(),
+            volumes: Vec::new(),
         };
         let newer = cpu(17, "sse avx2 avx512f");
         assert_eq!(newer.misfit(&memory), None);

@@ -12,6 +12,7 @@ use crate::driver::Priority;
 use crate::guest::GuestKey;
 use crate::machines::{Instance, MachineError};
 use crate::pool::{Origin, Template};
+use crate::volumes::Mounts;
 
 const IMAGE_FILE: &str = "root.erofs";
 
@@ -20,12 +21,14 @@ impl Storage {
         &self,
         origin: &Origin,
         memory_use: MemoryUse,
+        mounts: &Mounts,
     ) -> Result<(Instance, StartPath), MachineError> {
         let (machines, resources) = (&self.machines, origin.resources);
+        let binds = &mounts.binds;
         let booted = |instance| (instance, StartPath::Boot);
         let Template::Stored(snapshot) = origin.template else {
             return machines
-                .boot(self.base.clone(), resources, None)
+                .boot(self.base.clone(), resources, None, binds)
                 .await
                 .map(booted);
         };
@@ -37,10 +40,13 @@ impl Storage {
         } = &manifest.contents
         else {
             let root = self.root(snapshot).await?;
-            return machines.boot(root, resources, None).await.map(booted);
+            return machines
+                .boot(root, resources, None, binds)
+                .await
+                .map(booted);
         };
         let memory = memory.as_ref().filter(|_| memory_use != MemoryUse::Never);
-        let misfit = memory.and_then(|memory| self.misfit(memory, resources));
+        let misfit = memory.and_then(|memory| self.misfit(memory, resources, mounts));
         if let (Some(reason), MemoryUse::Required) = (&misfit, memory_use) {
             let reason = reason.clone();
             return Err(MachineError::Misfit { snapshot, reason });
@@ -55,8 +61,14 @@ impl Storage {
                 .cached(&manifest, Part::Memory, files.collect())
                 .await?;
             let key = GuestKey(memory.guest_key.clone().into());
-            let restore =
-                machines.restore(root, resources, checkpoint.path(), key, Priority::Normal);
+            let restore = machines.restore(
+                root,
+                resources,
+                checkpoint.path(),
+                key,
+                Priority::Normal,
+                binds,
+            );
             return Ok((restore.await?, StartPath::Restore));
         }
         let folder = self
@@ -64,12 +76,12 @@ impl Storage {
             .await?;
         let archive = folder.path().join(CHANGES_FILE);
         machines
-            .boot(root, resources, Some(&archive))
+            .boot(root, resources, Some(&archive), binds)
             .await
             .map(booted)
     }
 
-    fn misfit(&self, memory: &Memory, resources: Resources) -> Option<String> {
+    fn misfit(&self, memory: &Memory, resources: Resources, mounts: &Mounts) -> Option<String> {
         let driver = &self.machines.driver;
         if memory.isolation != driver.isolation() || !driver.can_restore(&memory.runtime_version) {
             return Some(format!(
@@ -79,6 +91,9 @@ impl Storage {
         }
         if memory.resources != resources {
             return Some("it was taken at another size".into());
+        }
+        if !mounts.fit(&memory.volumes) {
+            return Some("it was taken with other volumes mounted".into());
         }
         self.cpu.misfit(memory)
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use berth_model::{Isolation, SnapshotId, TeamId};
+use berth_proto::guest::{self, request::Call};
 use berth_snapshotter::{Chunking, Contents, Memory, Scope, SnapshotError, Writer};
 use tempfile::TempDir;
 
@@ -40,6 +41,10 @@ impl Storage {
         memory: bool,
         before_checkpoint: impl Future<Output = ()>,
     ) -> Result<Capture, MachineError> {
+        if !instance.volumes.is_empty() {
+            // What a guest still holds for a volume would be lost, or written again by each fork.
+            instance.guest().call(Call::Sync(guest::Sync {})).await?;
+        }
         let changes = self.cache.scratch()?;
         changes::export(instance, &changes.path().join(CHANGES_FILE)).await?;
         let checkpoint = memory.then(|| self.cache.scratch()).transpose()?;
@@ -122,6 +127,7 @@ impl Storage {
             resources: instance.spec.resources,
             guest_key: instance.key.0.to_vec(),
             files,
+            volumes: instance.volumes.clone(),
         })
     }
 }

@@ -108,6 +108,7 @@ pub async fn new_spec() -> MachineSpec {
     };
     MachineSpec {
         id: MachineId::random(),
+        binds: Vec::new(),
         root_image: IMAGE.get_or_init(find_image).await.clone(),
         resources: RESOURCES,
     }

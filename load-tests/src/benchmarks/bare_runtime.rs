@@ -40,6 +40,7 @@ pub async fn cycles(like: &SandboxInfo, rounds: usize) -> Result<Vec<f64>> {
     let (driver, _) = driver::select(choice, context, config, &root_image).await?;
     let mut spec = MachineSpec {
         id: MachineId::random(),
+        binds: Vec::new(),
         root_image,
         resources: Resources {
             cpus: like.cpus,

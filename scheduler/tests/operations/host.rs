@@ -136,6 +136,12 @@ type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Host for ScriptedHost {
+    type VolumeStream = ReceiverStream<Result<VolumeOutput, Status>>;
+
+    async fn volume(&self, _: Request<Streaming<VolumeInput>>) -> Answer<Self::VolumeStream> {
+        Err(Status::unimplemented("this host keeps no volumes"))
+    }
+
     async fn start(&self, request: Request<StartRequest>) -> Answer<StartResponse> {
         let request = request.into_inner();
         self.script().starts_asked += 1;

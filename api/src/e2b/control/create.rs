@@ -8,10 +8,10 @@ use berth_model::{Access, IdentityTokenSpec, OnTimeout, Pairs, Settings};
 use berth_scheduler::NewSandbox;
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::network::Network;
 use super::view::Handle;
+use super::volumes::Mount;
 use super::{Control, sandbox};
 use crate::e2b::ApiError;
 use crate::e2b::extract::{Key, Payload};
@@ -33,7 +33,7 @@ pub(super) struct CreateRequest {
     allow_internet_access: Option<bool>,
     network: Option<Network>,
     iam: Option<Iam>,
-    volume_mounts: Option<Vec<IgnoredAny>>,
+    volume_mounts: Option<Vec<Mount>>,
 }
 
 #[derive(Deserialize)]
@@ -74,25 +74,20 @@ pub(super) async fn create(
     headers: HeaderMap,
     Payload(request): Payload<CreateRequest>,
 ) -> Result<(StatusCode, Json<Handle>), ApiError> {
-    if request
-        .volume_mounts
-        .as_ref()
-        .is_some_and(|it| !it.is_empty())
-    {
-        return Err(ApiError::unsupported("volumes (volumeMounts)"));
-    }
     let settings = request.settings()?;
     let idempotency_key = headers.get("idempotency-key").map(|key| key.to_str());
     let idempotency_key = idempotency_key
         .transpose()
         .map_err(|_| ApiError::invalid("the Idempotency-Key header must be ASCII"))?;
     let network = request.network.unwrap_or_default();
+    let mounts = request.volume_mounts.unwrap_or_default();
     let new = NewSandbox {
         template: Some(request.template),
         timeout: request.timeout.map(sandbox::lifetime).transpose()?,
         metadata: request.metadata.unwrap_or_default(),
         env: request.env_vars.unwrap_or_default(),
         settings,
+        volumes: mounts.into_iter().map(Into::into).collect(),
         access: Access {
             network: network.egress(request.allow_internet_access)?,
             identity_tokens: request.iam.and_then(|iam| iam.tokens).unwrap_or_default(),

@@ -8,6 +8,7 @@ mod secrets;
 mod snapshots;
 mod telemetry;
 mod view;
+mod volumes;
 
 use axum::Router;
 use axum::extract::FromRef;
@@ -19,22 +20,16 @@ use super::extract::Key;
 use crate::ApiConfig;
 
 /// Routes that clients call and Berth refuses by name. To serve one, move it into [`router`].
-const UNSUPPORTED: [(&str, &[&str]); 2] = [
-    (
-        "volumes",
-        &["/volumes", "/volumes/{*rest}", "/volumecontent/{*rest}"],
-    ),
-    (
-        "building or managing templates",
-        &[
-            "/templates",
-            "/templates/tags",
-            "/templates/{id}/{*rest}",
-            "/v2/templates/{*rest}",
-            "/v3/templates",
-        ],
-    ),
-];
+const UNSUPPORTED: [(&str, &[&str]); 1] = [(
+    "building or managing templates",
+    &[
+        "/templates",
+        "/templates/tags",
+        "/templates/{id}/{*rest}",
+        "/v2/templates/{*rest}",
+        "/v3/templates",
+    ],
+)];
 
 #[derive(Clone)]
 struct Control {
@@ -73,6 +68,25 @@ pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
             get(secrets::inspect)
                 .post(secrets::update)
                 .delete(secrets::remove),
+        )
+        .route("/volumes", post(volumes::create).get(volumes::list))
+        .route(
+            "/volumes/{id}",
+            get(volumes::inspect).delete(volumes::remove),
+        )
+        .route(
+            "/volumecontent/{id}/file",
+            get(volumes::read_file).put(volumes::write_file),
+        )
+        .route(
+            "/volumecontent/{id}/dir",
+            get(volumes::list_dir).post(volumes::make_dir),
+        )
+        .route(
+            "/volumecontent/{id}/path",
+            get(volumes::stat)
+                .patch(volumes::update)
+                .delete(volumes::remove_path),
         )
         .method_not_allowed_fallback(super::wrong_method);
     for (feature, paths) in UNSUPPORTED {

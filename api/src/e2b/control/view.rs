@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Control;
 use super::network::Network;
+use super::volumes::Mount;
 use crate::e2b::ENVD_VERSION;
 
 #[derive(Serialize)]
@@ -74,6 +75,7 @@ pub(super) struct Listed {
     disk_mib: u32,
     state: &'static str,
     metadata: Pairs,
+    volume_mounts: Vec<Mount>,
 }
 
 impl From<&Sandbox> for Listed {
@@ -90,6 +92,7 @@ impl From<&Sandbox> for Listed {
                 _ => "running",
             },
             metadata: sandbox.metadata.clone(),
+            volume_mounts: sandbox.settings.volumes.iter().map(Into::into).collect(),
         }
     }
 }

@@ -102,7 +102,9 @@ impl From<GuestError> for ConnectError {
                 ErrorKind::Invalid => Code::InvalidArgument,
                 ErrorKind::Unauthenticated => Code::Unauthenticated,
                 ErrorKind::Denied => Code::PermissionDenied,
-                ErrorKind::Exhausted | ErrorKind::Throttled => Code::ResourceExhausted,
+                ErrorKind::DiskFull | ErrorKind::Exhausted | ErrorKind::Throttled => {
+                    Code::ResourceExhausted
+                }
                 ErrorKind::Conflict => Code::FailedPrecondition,
                 ErrorKind::Internal => Code::Internal,
                 // Never `not_found`, which clients take for a missing file or process.

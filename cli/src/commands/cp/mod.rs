@@ -2,6 +2,7 @@
 
 mod pack;
 mod unpack;
+mod volume;
 
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -18,13 +19,16 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::InspectReader;
 
 use self::unpack::Target;
+pub use self::volume::VolumeCopy;
 use super::values::parse_mib;
 use crate::output::{self, Output};
 
-#[derive(Args)]
-#[command(after_help = "\
+const HOW_PATHS_WORK: &str = "\
 As with `cp -r`, a copy goes inside DESTINATION if that is a directory or ends in a slash,
-and `DIR/.` stands for the contents of DIR. Write a local name that has a colon as ./NAME.")]
+and `DIR/.` stands for the contents of DIR. Write a local name that has a colon as ./NAME.";
+
+#[derive(Args)]
+#[command(after_help = HOW_PATHS_WORK)]
 pub struct Copy {
     /// A local path, or SANDBOX:PATH
     source: String,
@@ -40,26 +44,19 @@ pub struct Copy {
 
 impl Copy {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
-        // It draws on standard error, and only if that is a terminal.
-        let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
-        progress.set_style(ProgressStyle::with_template("{bytes} {bytes_per_sec}")?);
+        let progress = new_progress()?;
         let path = match (remote(&self.source), remote(&self.destination)) {
             (None, Some((name, path))) => {
                 let sandbox = self.sandbox(client, name).await?;
                 upload(&self.source, &sandbox, path, &progress).await?
             }
             (Some((name, path)), None) => {
-                let sandbox = self.sandbox(client, name).await?;
-                self.download(&sandbox, path, &progress).await?
+                let fetched = fetch(&self.sandbox(client, name).await?, path).await?;
+                save(fetched, path, &self.destination, self.max_size, &progress).await?
             }
             _ => bail!("write exactly one of the two paths as SANDBOX:PATH"),
         };
-        progress.finish_and_clear();
-        let copied = json!({ "path": path, "transferred_bytes": progress.position() });
-        match output.is_json() {
-            true => output.item(&copied, ""),
-            false => Ok(()),
-        }
+        finish(&progress, &path, output)
     }
 
     async fn sandbox(&self, client: &Client, name: &str) -> Result<Sandbox> {
@@ -69,44 +66,74 @@ impl Copy {
             None => sandbox,
         })
     }
+}
 
-    /// Every local name comes from the command line, or is checked by [`Target`].
-    async fn download(&self, from: &Sandbox, path: &str, progress: &ProgressBar) -> Result<String> {
-        let info = from.stat(path).await?;
-        let destination = Path::new(&self.destination);
-        let inside = destination.is_dir() || self.destination.ends_with('/');
-        let local = match last_name(path) {
-            Some(name) if inside => destination.join(name),
-            _ => PathBuf::from(destination),
-        };
-        let shown = local.display().to_string();
-        let is_directory = info.kind == FileKind::Directory;
-        let download = match is_directory {
-            true => from.download_archive(path).await?,
-            false => {
-                show_total(progress, info.size)?;
-                from.download(path).await?
-            }
-        };
-        let content = Incoming {
+/// A download that has begun.
+enum Fetched {
+    File {
+        download: Download,
+        size: u64,
+        mode: u32,
+    },
+    /// Its contents, as a tar.
+    Directory(Download),
+}
+
+async fn fetch(from: &Sandbox, path: &str) -> Result<Fetched> {
+    let info = from.stat(path).await?;
+    Ok(match info.kind {
+        FileKind::Directory => Fetched::Directory(from.download_archive(path).await?),
+        _ => Fetched::File {
+            download: from.download(path).await?,
+            size: info.size,
+            mode: info.mode,
+        },
+    })
+}
+
+/// Every local name comes from the command line, or is checked by [`Target`].
+async fn save(
+    fetched: Fetched,
+    path: &str,
+    destination: &str,
+    max_mib: u32,
+    progress: &ProgressBar,
+) -> Result<String> {
+    let inside = Path::new(destination).is_dir() || destination.ends_with('/');
+    let local = match last_name(path) {
+        Some(name) if inside => Path::new(destination).join(name),
+        _ => PathBuf::from(destination),
+    };
+    let shown = local.display().to_string();
+    let (download, file_mode) = match fetched {
+        Fetched::Directory(download) => (download, None),
+        Fetched::File {
             download,
-            runtime: Handle::current(),
-            progress: progress.clone(),
-            max_mib: self.max_size,
-        };
-        let is_named_by_user = inside && last_name(path).is_none();
-        let saving = spawn_blocking(move || match is_directory {
-            true if is_named_by_user => Target::open(&local)?.unpack(content),
-            true => Target::make(&local)?.unpack(content),
-            false => unpack::save_file(&local, info.mode, content).map(|()| Vec::new()),
-        });
-        let skipped = saving
-            .await?
-            .with_context(|| format!("cannot copy to {shown}"))?;
-        progress.finish_and_clear();
-        skipped.iter().for_each(|line| output::note(line));
-        Ok(shown)
-    }
+            size,
+            mode,
+        } => {
+            show_total(progress, size)?;
+            (download, Some(mode))
+        }
+    };
+    let content = Incoming {
+        download,
+        runtime: Handle::current(),
+        progress: progress.clone(),
+        max_mib,
+    };
+    let is_named_by_user = inside && last_name(path).is_none();
+    let saving = spawn_blocking(move || match file_mode {
+        None if is_named_by_user => Target::open(&local)?.unpack(content),
+        None => Target::make(&local)?.unpack(content),
+        Some(mode) => unpack::save_file(&local, mode, content).map(|()| Vec::new()),
+    });
+    let skipped = saving
+        .await?
+        .with_context(|| format!("cannot copy to {shown}"))?;
+    progress.finish_and_clear();
+    skipped.iter().for_each(|line| output::note(line));
+    Ok(shown)
 }
 
 async fn upload(source: &str, to: &Sandbox, path: &str, progress: &ProgressBar) -> Result<String> {
@@ -149,6 +176,21 @@ fn remote(argument: &str) -> Option<(&str, &str)> {
 fn last_name(path: &str) -> Option<&str> {
     let name = path.trim_end_matches('/').rsplit('/').next()?;
     (!matches!(name, "" | "." | ".." | "~")).then_some(name)
+}
+
+/// It draws on standard error, and only if that is a terminal.
+fn new_progress() -> Result<ProgressBar> {
+    let progress = ProgressBar::no_length().with_finish(ProgressFinish::AndClear);
+    Ok(progress.with_style(ProgressStyle::with_template("{bytes} {bytes_per_sec}")?))
+}
+
+fn finish(progress: &ProgressBar, path: &str, output: Output) -> Result<()> {
+    progress.finish_and_clear();
+    let copied = json!({ "path": path, "transferred_bytes": progress.position() });
+    match output.is_json() {
+        true => output.item(&copied, ""),
+        false => Ok(()),
+    }
 }
 
 fn show_total(progress: &ProgressBar, bytes: u64) -> Result<()> {

@@ -21,6 +21,7 @@ impl FirecrackerDriver {
     pub async fn probe(&self, root_image: &Path) -> Result<(), DriverError> {
         let spec = MachineSpec {
             id: MachineId::probe(),
+            binds: Vec::new(),
             root_image: root_image.to_owned(),
             resources: SIZE,
         };

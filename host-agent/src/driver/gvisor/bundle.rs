@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use berth_proto::wire::GVISOR_VOLUMES_DIR;
 use nix::unistd::Pid;
 use serde_json::{Value, json};
 
@@ -72,6 +73,11 @@ impl Bundle {
         self.folder.join("empty")
     }
 
+    /// Where `runsc` finds a volume. In the host's own mount namespace it stays empty.
+    pub fn volume(&self, index: usize) -> PathBuf {
+        self.folder.join(format!("volume-{index}"))
+    }
+
     /// Holds the one sparse file behind the guest's writable disk.
     fn disk(&self) -> PathBuf {
         self.folder.join("disk")
@@ -101,6 +107,7 @@ impl Bundle {
         let write = || -> io::Result<()> {
             fs::create_dir(self.disk())?;
             fs::create_dir(self.empty())?;
+            (0..spec.binds.len()).try_for_each(|index| fs::create_dir(self.volume(index)))?;
             let kibibytes = spec.resources.memory_bytes() >> 10;
             fs::write(self.meminfo(), format!("MemTotal: {kibibytes} kB\n"))?;
             let config = self.describe(spec)?.to_string();
@@ -114,6 +121,18 @@ impl Bundle {
         let capabilities: Vec<_> = capabilities.collect();
         let disk = text_of(&self.disk())?;
         let disk_options = format!("mode=755,size={}", spec.resources.disk_bytes());
+        let mut mounts = vec![
+            json!({ "destination": "/.berth", "type": "tmpfs", "options": ["mode=755"] }),
+            json!({ "destination": "/.berth/disk", "type": "bind", "source": disk }),
+        ];
+        for (index, bind) in spec.binds.iter().enumerate() {
+            mounts.push(json!({
+                "destination": format!("{GVISOR_VOLUMES_DIR}/{index}"),
+                "type": "bind",
+                "source": text_of(&self.volume(index))?,
+                "options": [if bind.read_only { "ro" } else { "rw" }],
+            }));
+        }
         Ok(json!({
             "ociVersion": "1.0.2",
             "root": { "path": text_of(&self.empty())?, "readonly": true },
@@ -128,10 +147,7 @@ impl Bundle {
                     "permitted": capabilities,
                 },
             },
-            "mounts": [
-                { "destination": "/.berth", "type": "tmpfs", "options": ["mode=755"] },
-                { "destination": "/.berth/disk", "type": "bind", "source": disk },
-            ],
+            "mounts": mounts,
             // The namespace that `runsc` is started in.
             "linux": { "namespaces": [{ "type": "network", "path": "/proc/self/ns/net" }] },
             "annotations": {

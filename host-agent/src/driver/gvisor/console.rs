@@ -39,13 +39,12 @@ impl Console {
         self.0.try_clone()
     }
 
+    pub fn first_line(&self) -> String {
+        start_of(&self.0).into_iter().next().unwrap_or_default()
+    }
+
     /// The start of the sentry's crash report if there is one, else the end of the output.
     pub fn last_words(&self, crash_log: &Path) -> String {
-        let start_of = |file: &File| {
-            let mut bytes = vec![0; CAPACITY_BYTES];
-            let length = file.read_at(&mut bytes, 0).unwrap_or(0);
-            printable_lines(&bytes[..length])
-        };
         let mut lines = File::open(crash_log).map_or_else(|_| Vec::new(), |log| start_of(&log));
         lines.truncate(LINES_QUOTED);
         if lines.is_empty() {
@@ -54,6 +53,12 @@ impl Console {
         }
         lines.join("; ")
     }
+}
+
+fn start_of(file: &File) -> Vec<String> {
+    let mut bytes = vec![0; CAPACITY_BYTES];
+    let length = file.read_at(&mut bytes, 0).unwrap_or(0);
+    printable_lines(&bytes[..length])
 }
 
 /// A standard input that holds `content`.

@@ -22,13 +22,16 @@ use super::machine::find_sentry;
 use super::runsc::Runsc;
 use crate::cgroup::Cgroup;
 use crate::driver::process::Watched;
-use crate::driver::{DriverError, IoContext, blocking};
+use crate::driver::{Bind, DriverError, IoContext, blocking};
 use crate::slot::Slot;
+use crate::volumes::attach_mount;
 
 /// A restore reads all of a machine's memory and disk.
 const START_LIMIT: Duration = Duration::from_secs(300);
 /// With one CPU the sentry's threads wait for each other, and `runsc` itself never gives fewer.
 const FEWEST_CPUS: u32 = 2;
+/// All that `runsc` says, after the machine's quoted name, when it cannot open a file again.
+const MISSING_AT_RESTORE: &str = "\": no such file or directory";
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
 #[derive(Clone, Copy)]
@@ -43,6 +46,7 @@ pub struct Launch<'a> {
     pub cgroup: &'a Cgroup,
     pub console: &'a Console,
     pub cpus: u32,
+    pub binds: &'a [Bind],
 }
 
 impl Launch<'_> {
@@ -58,7 +62,7 @@ impl Launch<'_> {
         let mut command = self.command(origin).context(action)?;
         self.cgroup.join_on_exec(&mut command)?;
         let network = network.context(action)?;
-        surround(&mut command, self.bundle, network, shown_cpus).context(action)?;
+        surround(&mut command, self.bundle, self.binds, network, shown_cpus).context(action)?;
         // Spawning waits for the child to reach exec, which it does at the machine's priority.
         let child = blocking(|| tokio::process::Command::from(command).spawn()).await;
         let status = timeout(START_LIMIT, child.context(action)?.wait()).await;
@@ -74,6 +78,11 @@ impl Launch<'_> {
             }
             _ => {
                 let words = self.console.last_words(&self.bundle.crash_log());
+                if !self.binds.is_empty() && words.ends_with(MISSING_AT_RESTORE) {
+                    let message = "a file or a directory that it had open in a volume is gone; \
+                                   put that back, or start it from its files alone";
+                    return Err(DriverError::Obstructed(message.into()));
+                }
                 let message = match (self.cgroup.ran_out_of_memory(), words.is_empty()) {
                     (true, _) => "it ran out of memory".to_owned(),
                     (false, true) => format!("it ended without a word (runsc: {status})"),
@@ -145,12 +154,18 @@ fn some_of(cpus: &CpuSet, count: u32) -> nix::Result<CpuSet> {
 fn surround(
     command: &mut Command,
     bundle: &Bundle,
+    binds: &[Bind],
     network: OwnedFd,
     cpus: CpuSet,
 ) -> io::Result<()> {
     const NONE: Option<&std::ffi::CStr> = None;
     let meminfo = CString::new(bundle.meminfo().into_os_string().into_vec())?;
     let empty = CString::new(bundle.empty().into_os_string().into_vec())?;
+    let mut volumes = Vec::new();
+    for (index, bind) in binds.iter().enumerate() {
+        let target = CString::new(bundle.volume(index).into_os_string().into_vec())?;
+        volumes.push((bind.root.clone(), target));
+    }
     let enter = move || {
         // The sentry counts the CPUs that it starts on, and the guest sizes its thread pools by that.
         sched_setaffinity(THIS_THREAD, &cpus)?;
@@ -163,6 +178,9 @@ fn surround(
             MsFlags::MS_REC | MsFlags::MS_PRIVATE,
             NONE,
         )?;
+        for (root, target) in &volumes {
+            attach_mount(root, target)?;
+        }
 
         let fresh = |kind, target| mount(Some(kind), target, Some(kind), MsFlags::empty(), NONE);
         // The sentry may mount its own /proc only while one with nothing covered is in sight.

@@ -45,6 +45,13 @@ pub fn find_sentry(
     Ok(Some((pid, sentry.context("watch the sandbox")?)))
 }
 
+/// The quoted path, if this is how `runsc` refuses to save a file that has no name any more.
+fn deleted_open_file(complaint: &str) -> Option<&str> {
+    let (_, rest) = complaint.split_once("gofer.dentry(")?;
+    let (name, _) = rest.split_once(").beforeSave: deleted")?;
+    Some(name)
+}
+
 #[async_trait]
 impl Machine for GvisorMachine {
     fn slot(&self) -> &Slot {
@@ -72,6 +79,12 @@ impl Machine for GvisorMachine {
         let status = timeout(CHECKPOINT_LIMIT, child.context(ACTION)?.wait()).await;
         if status.context(ACTION)?.context(ACTION)?.success() {
             return self.runsc.note_in(into);
+        }
+        if let Some(name) = deleted_open_file(&output.first_line()) {
+            return Err(DriverError::Obstructed(format!(
+                "{name} in a volume was deleted but is still open, and gVisor cannot save that; \
+                 close it, or keep only the sandbox's files"
+            )));
         }
         Err(DriverError::Runtime {
             action: ACTION,

@@ -1,7 +1,8 @@
 //! Runs machines under gVisor, for hosts without working KVM.
 //!
 //! A machine is one `runsc` sandbox process, the sentry, with its stubs. It runs as `nobody` and
-//! has no file server: all that it holds of the host's files are the image and its own disk.
+//! all that it holds of the host's files are the image and its own disk. Only a machine with volumes
+//! has a file server beside it, the gofer, which sees nothing but those.
 
 mod bundle;
 mod console;
@@ -101,6 +102,7 @@ impl GvisorDriver {
             cgroup: &cgroup,
             console: &console,
             cpus: spec.resources.cpus,
+            binds: &spec.binds,
         };
         let sentry = launch.run(origin, &mut slot).await?;
         Ok(Arc::new(GvisorMachine {

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use super::unpack::decompress;
 use crate::driver::{DriverError, IoContext};
 
-const WANTED: [&str; 6] = [
+const WANTED: [&str; 7] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
     "virtio_balloon",
     "erofs",
     "overlay",
+    "nfsv3",
 ];
 
 pub struct Module {
@@ -94,7 +95,7 @@ mod tests {
         }
         let order = modules.map(|(name, _)| format!("{name}.ko\n"));
         write("modules.order", &order.concat());
-        let built_in = "a/virtio_blk.ko\nb/virtio_balloon.ko\nerofs.ko\n";
+        let built_in = "a/virtio_blk.ko\nb/virtio_balloon.ko\nerofs.ko\nnfsv3.ko\n";
         write("modules.builtin", built_in);
         let error = collect(folder.path()).await.err().unwrap();
         assert_eq!(error.to_string(), "the kernel has no module overlay");

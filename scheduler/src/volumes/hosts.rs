@@ -1,0 +1,117 @@
+//! Calls about a volume, to whichever host holds it.
+//!
+//! Nothing here records who that is: any host can tell, from the lock on the volume's image.
+
+use std::time::Duration;
+
+use berth_model::HostId;
+use berth_model::volume::VolumeId;
+use berth_proto::host::volume_input::Input;
+use berth_proto::host::volume_open::Call;
+use berth_proto::host::volume_output::Output;
+use berth_proto::host::{VolumeInput, VolumeOpen, VolumeOutput};
+use futures::{StreamExt, stream};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+
+use crate::fleet::{self, CALL_WAIT};
+use crate::{Error, ErrorKind, Scheduler};
+
+/// Long enough to format the largest volume, or to replay its journal.
+const READY_WAIT: Duration = Duration::from_secs(120);
+/// Hosts that are asked in one call, as the volume moves or they fail.
+pub(super) const MAX_HOPS: usize = 4;
+const QUEUED_INPUTS: usize = 4;
+
+/// A call that a host has taken. Dropping it hangs up.
+pub(super) struct Exchange {
+    pub inputs: mpsc::Sender<Input>,
+    pub outputs: Outputs,
+}
+
+pub(super) struct Outputs(Streaming<VolumeOutput>);
+
+pub(super) enum Reply {
+    Taken(Box<Exchange>),
+    HeldBy(HostId),
+}
+
+impl Outputs {
+    /// Gives `None` only at the host's `end`.
+    pub async fn next(&mut self) -> Result<Option<Output>, Error> {
+        let message = self.0.message().await.map_err(refusal)?;
+        match message.and_then(|message| message.output) {
+            Some(Output::End(_)) => Ok(None),
+            Some(output) => Ok(Some(output)),
+            None => Err(unavailable("the volume's host cut the call short")),
+        }
+    }
+}
+
+impl Scheduler {
+    pub(super) async fn call_host(&self, host: HostId, open: VolumeOpen) -> Result<Reply, Error> {
+        let (inputs, queue) = mpsc::channel(QUEUED_INPUTS);
+        let all = stream::iter([Input::Open(open)]).chain(ReceiverStream::new(queue));
+        let all = all.map(|input| VolumeInput { input: Some(input) });
+        let mut client = self.host_clients(host).await?.guests;
+        let mut outputs = Outputs(fleet::within(CALL_WAIT, client.volume(all)).await?);
+        let late = |_| unavailable("the volume's host did not answer in time");
+        match timeout(READY_WAIT, outputs.next()).await.map_err(late)?? {
+            Some(Output::HeldBy(holder)) => {
+                Ok(Reply::HeldBy(holder.parse().map_err(Error::internal)?))
+            }
+            _ => Ok(Reply::Taken(Box::new(Exchange { inputs, outputs }))),
+        }
+    }
+
+    pub(super) async fn call_holder(
+        &self,
+        id: VolumeId,
+        path: &str,
+        call: Call,
+    ) -> Result<Exchange, Error> {
+        // Every replica starts with the same host, which therefore usually has the volume.
+        let mut hosts = self.0.fleet.live_hosts();
+        hosts.sort_by_key(|host| host.0.as_u128() ^ id.0.as_u128());
+        let mut failure = unavailable("no host is ready");
+        for _ in 0..MAX_HOPS {
+            let Some(host) = hosts.pop() else { break };
+            match self.call_host(host, opening(id, path, call.clone())).await {
+                Ok(Reply::Taken(exchange)) => return Ok(*exchange),
+                Ok(Reply::HeldBy(holder)) => {
+                    failure = unavailable("the volume keeps moving between hosts");
+                    hosts.push(holder);
+                }
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
+    /// For a call on the image, which is done once a host has taken it.
+    pub(super) async fn ask_holder(&self, id: VolumeId, call: Call) -> Result<(), Error> {
+        self.call_holder(id, "", call).await.map(drop)
+    }
+}
+
+pub(super) fn opening(id: VolumeId, path: &str, call: Call) -> VolumeOpen {
+    VolumeOpen {
+        volume: id.to_string(),
+        path: path.to_owned(),
+        call: Some(call),
+    }
+}
+
+pub(super) fn unavailable(cause: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, format!("{cause}; try again"))
+}
+
+fn refusal(status: Status) -> Error {
+    match status.code() {
+        Code::NotFound => Error::new(ErrorKind::NotFound, status.message()),
+        Code::OutOfRange => Error::new(ErrorKind::DiskFull, status.message()),
+        _ => status.into(),
+    }
+}
