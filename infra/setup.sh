@@ -76,6 +76,7 @@ list_server_packages() {
 
 list_test_packages() {
   need git has git
+  need busybox-static dpkg-query --status busybox-static
   need python3-venv python3 -c 'import ensurepip'
   need shellcheck has shellcheck
   need docker-registry has docker-registry

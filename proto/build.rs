@@ -9,8 +9,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto/berth");
     let mut config = prost_build::Config::new();
     config.bytes(["."]);
-    // Its values must never reach a log.
-    config.skip_debug([".berth.host.v1.Secret"]);
+    // Their values must never reach a log.
+    config.skip_debug([
+        ".berth.host.v1.Secret",
+        ".berth.host.v1.ImageSource",
+        ".berth.host.v1.MakeImageRequest",
+    ]);
     generate(config)
 }
 

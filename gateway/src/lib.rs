@@ -9,12 +9,15 @@ mod channel;
 mod child;
 mod config;
 mod events;
+mod outbound;
 mod parent;
 
 pub use authority::{Authority, AuthorityError};
+pub use child::confine::drop_privileges;
 pub use child::run_child;
 pub use config::{EgressConfig, GatewayConfig, UpstreamProxy};
 pub use events::{Answer, EventError, Events, HeldRequest, IdentityToken, Secret, Verdict};
+pub use outbound::{Outbound, OutboundError, Way};
 pub use parent::{Gateway, GatewayError, Sockets};
 
 /// No lock here guards a change that a panic could leave half made.

@@ -29,6 +29,7 @@ use crate::image::{ImageError, Progress};
 use crate::journal::Journal;
 use crate::machines::{MachineError, Machines};
 use crate::pool::{BASE_TEMPLATE, Pools};
+use crate::pull::Puller;
 use crate::records::{Leftover, Records};
 use crate::registry::Registry;
 use crate::service::Service;
@@ -139,6 +140,7 @@ impl HostAgent {
             volumes: Volumes::new(config.id, config.settings.volume_dir(&config.state_dir)),
             machines,
             pools,
+            puller: Puller::new(&config)?,
             registry,
             storage,
             shutdown,

@@ -45,6 +45,8 @@ pub struct HostSettings {
     pub snapshot_cache_mib: u64,
     /// Holds the volumes' images. All hosts of a fleet must share it.
     pub volume_dir: Option<PathBuf>,
+    /// The most that a template's root image may grow to.
+    pub max_image_mib: u64,
     /// How long a guest may take to answer after a boot or a restore.
     pub ready_timeout_seconds: u64,
     pub firecracker: FirecrackerConfig,
@@ -77,6 +79,7 @@ impl Default for HostSettings {
             disk_reserve_mib: None,
             snapshot_cache_mib: 20 << 10,
             volume_dir: None,
+            max_image_mib: 16 << 10,
             ready_timeout_seconds: 30,
             firecracker: FirecrackerConfig::default(),
         }

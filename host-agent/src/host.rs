@@ -11,6 +11,7 @@ use crate::egress::Egress;
 use crate::journal::Journal;
 use crate::machines::Machines;
 use crate::pool::Pools;
+use crate::pull::Puller;
 use crate::registry::Registry;
 use crate::storage::Storage;
 use crate::volumes::Volumes;
@@ -23,6 +24,7 @@ pub struct Host {
     pub journal: Arc<Journal>,
     pub machines: Arc<Machines>,
     pub pools: Pools,
+    pub puller: Puller,
     pub registry: Arc<Registry>,
     pub storage: Arc<Storage>,
     pub volumes: Volumes,

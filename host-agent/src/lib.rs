@@ -17,6 +17,7 @@ mod journal;
 mod machines;
 mod metrics;
 mod pool;
+mod pull;
 mod records;
 mod registry;
 mod relay;
@@ -31,6 +32,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use agent::{HostAgent, HostError, install_guest_agent, remove_all};
 pub use config::{HostConfig, HostSettings, IsolationChoice};
+pub use pull::run_unpacker;
 
 /// The static executable that is PID 1 in every sandbox.
 pub static GUEST_AGENT: &[u8] = include_bytes!(env!("GUEST_AGENT_PATH"));

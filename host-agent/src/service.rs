@@ -5,17 +5,19 @@ use std::sync::Arc;
 
 use berth_model::IdError;
 use berth_proto::guest::Frame;
+use berth_proto::host::make_image_request::Material as Asked;
 use berth_proto::host::{
-    GuestInput, KillRequest, KillResponse, LogsRequest, LogsResponse, MetricsRequest,
-    MetricsResponse, SetDeadlineRequest, SetDeadlineResponse, SetRulesRequest, SetRulesResponse,
-    SnapshotRequest, SnapshotResponse, StartRequest, StartResponse, ThawRequest, ThawResponse,
-    VolumeInput, VolumeOutput, host_server,
+    GuestInput, ImageProgress, ImageSource, KillRequest, KillResponse, LogsRequest, LogsResponse,
+    MakeImageRequest, MetricsRequest, MetricsResponse, ResolvedImage, SetDeadlineRequest,
+    SetDeadlineResponse, SetRulesRequest, SetRulesResponse, SnapshotRequest, SnapshotResponse,
+    StartRequest, StartResponse, ThawRequest, ThawResponse, VolumeInput, VolumeOutput, host_server,
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::host::Host;
 use crate::pool::{Origin, Template};
+use crate::pull::{self, ImageOrder, Material};
 use crate::records::SandboxRecord;
 use crate::relay;
 use crate::sandbox::{Change, Owner, Rules, SnapshotOrder};
@@ -142,6 +144,31 @@ impl host_server::Host for Service {
     async fn volume(&self, request: Request<Streaming<VolumeInput>>) -> Answer<Self::VolumeStream> {
         let outputs = volumes::answer(self.0.clone(), request.into_inner()).await?;
         Ok(Response::new(ReceiverStream::new(outputs)))
+    }
+
+    async fn resolve_image(&self, request: Request<ImageSource>) -> Answer<ResolvedImage> {
+        let resolved = self.0.puller.resolve(request.into_inner()).await?;
+        Ok(Response::new(resolved))
+    }
+
+    type MakeImageStream = ReceiverStream<Result<ImageProgress, Status>>;
+
+    async fn make_image(
+        &self,
+        request: Request<MakeImageRequest>,
+    ) -> Answer<Self::MakeImageStream> {
+        let request = request.into_inner();
+        let order = ImageOrder {
+            material: match request.material {
+                Some(Asked::Pull(source)) => Material::Pull(source),
+                Some(Asked::Flatten(snapshot)) => Material::Flatten(parse(&snapshot)?),
+                None => return Err(Status::invalid_argument("say what to make the image of")),
+            },
+            snapshot: parse(&request.snapshot)?,
+            team: parse(&request.team)?,
+        };
+        let progress = pull::start(self.0.clone(), order);
+        Ok(Response::new(ReceiverStream::new(progress)))
     }
 }
 

@@ -11,7 +11,6 @@ use berth_model::placement::Demand;
 use berth_model::{
     Caller, EndCause, Lifecycle, Permission, Resources, Sandbox, SandboxId, Settings, State, TeamId,
 };
-use berth_proto::host::MemoryUse;
 use berth_store::{Admission, Idempotency, Insertion};
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -68,11 +67,6 @@ impl Scheduler {
         let request = &self.resolve_volumes(caller, request).await?;
         let mut env = template.defaults.env.clone();
         env.extend(request.env.clone());
-        let memory = if template.needs_memory {
-            MemoryUse::Required
-        } else {
-            MemoryUse::IfPossible
-        };
         let give_up = Instant::now() + START_WAIT;
         while Instant::now() < give_up {
             let sandbox = self.draft(caller, request, template)?;
@@ -87,7 +81,7 @@ impl Scheduler {
             let inserted = inserted.map_err(Error::from);
             let inserted = self.record_refusal(caller, "sandbox.create", asked.clone(), inserted);
             match inserted.await? {
-                Insertion::Done => return self.launch(sandbox, &env, memory).await,
+                Insertion::Done => return self.launch(sandbox, &env, template.memory).await,
                 Insertion::Repeat(id) => {
                     if let Some(first) = self.await_start(caller.team, &id, give_up).await? {
                         return Ok(first);

@@ -8,6 +8,7 @@ mod access;
 mod approvals;
 mod audit;
 mod auth;
+pub mod builds;
 mod cache;
 mod control;
 mod create;

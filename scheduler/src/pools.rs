@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_model::audit::Event;
-use berth_model::template::DEFAULT_TAG;
+use berth_model::template::{DEFAULT_TAG, Version};
 use berth_model::{Caller, Permission, TeamId, limits};
 use berth_proto::host::PoolLevel;
 use serde_json::json;
@@ -17,7 +17,7 @@ impl Scheduler {
         let templates = self.pooled_templates(Some(caller.team), &targets).await?;
         let pools = templates
             .into_iter()
-            .map(|template| self.pool(template, &targets));
+            .map(|version| self.pool(version, &targets));
         Ok(pools.collect())
     }
 
@@ -35,16 +35,17 @@ impl Scheduler {
                 "a pool holds a template's tag {DEFAULT_TAG:?}; leave the tag out"
             )));
         }
-        let template = self.template(caller.team, template).await?;
-        let store = self.store();
-        store
-            .set_pool_target(caller.team, &template.id, target)
-            .await?;
-        let detail = json!({ "template": template.id, "target": target });
+        let version = match reference(template)?.is_base() {
+            true => None,
+            false => Some(self.version(caller.team, template).await?),
+        };
+        let (store, id) = (self.store(), template_of(version.clone()).id);
+        store.set_pool_target(caller.team, &id, target).await?;
+        let detail = json!({ "template": id, "target": target });
         store
             .record(caller.team, &Event::new("pool.set", &caller.actor, detail))
             .await?;
-        Ok(self.pool(template, &self.pool_targets().await?))
+        Ok(self.pool(version, &self.pool_targets().await?))
     }
 
     /// Every pool that a host should keep.
@@ -58,21 +59,21 @@ impl Scheduler {
             count: targets.get(&template.id).copied().unwrap_or(0),
         };
         let templates = self.pooled_templates(None, &targets).await?;
-        Ok(templates.into_iter().map(order).collect())
+        Ok(templates.into_iter().map(template_of).map(order).collect())
     }
 
-    /// `base`, and each template that has a target, of one team or of all.
+    /// `None` for `base`, and each template that has a target, of one team or of all.
     async fn pooled_templates(
         &self,
         team: Option<TeamId>,
         targets: &BTreeMap<String, u32>,
-    ) -> Result<Vec<Template>, Error> {
-        let mut templates = vec![Template::base()];
+    ) -> Result<Vec<Option<Version>>, Error> {
+        let mut templates = vec![None];
         for (id, _) in targets
             .iter()
             .filter(|(id, target)| *id != BASE && **target > 0)
         {
-            templates.extend(self.find_version(team, id).await?.map(Template::from));
+            templates.extend(self.find_version(team, id).await?.map(Some));
         }
         Ok(templates)
     }
@@ -84,13 +85,19 @@ impl Scheduler {
         Ok(targets)
     }
 
-    fn pool(&self, template: Template, targets: &BTreeMap<String, u32>) -> Pool {
+    fn pool(&self, version: Option<Version>, targets: &BTreeMap<String, u32>) -> Pool {
+        let name = version.as_ref().and_then(|version| version.name.clone());
+        let template = template_of(version);
         Pool {
             ready: self.0.fleet.pooled(&origin_name(template.snapshot)),
             target: targets.get(&template.id).copied().unwrap_or(0),
-            template: template.id,
+            template: name.unwrap_or(template.id),
         }
     }
+}
+
+fn template_of(version: Option<Version>) -> Template {
+    version.map_or_else(Template::base, Template::from)
 }
 
 pub(crate) fn check_target(target: u32) -> Result<u32, Error> {

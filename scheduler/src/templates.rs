@@ -3,6 +3,7 @@
 use berth_model::limits::quoted;
 use berth_model::template::{BadReference, Defaults, Reference, Version};
 use berth_model::{Caller, Permission, SandboxId, SnapshotId, TeamId, audit};
+use berth_proto::host::MemoryUse;
 use berth_store::VersionFilter;
 use serde_json::json;
 
@@ -16,8 +17,7 @@ pub(crate) struct Template {
     /// `None` for `base`, which hosts build for themselves.
     pub snapshot: Option<SnapshotId>,
     pub defaults: Defaults,
-    /// Whether a start from the files alone would be a failure.
-    pub needs_memory: bool,
+    pub memory: MemoryUse,
 }
 
 impl Template {
@@ -26,7 +26,7 @@ impl Template {
             id: BASE.to_owned(),
             snapshot: None,
             defaults: Defaults::default(),
-            needs_memory: false,
+            memory: MemoryUse::IfPossible,
         }
     }
 }
@@ -37,7 +37,7 @@ impl From<Version> for Template {
             id: version.template_id,
             snapshot: Some(version.snapshot),
             defaults: version.defaults,
-            needs_memory: false,
+            memory: MemoryUse::IfPossible,
         }
     }
 }
@@ -66,7 +66,7 @@ pub(crate) fn new_name(text: &str) -> Result<Reference, Error> {
     Ok(reference)
 }
 
-fn not_found(name: &str) -> Error {
+pub(crate) fn not_found(name: &str) -> Error {
     let message = format!("template {} was not found", quoted(name));
     Error::new(ErrorKind::NotFound, message)
 }

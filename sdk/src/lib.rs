@@ -31,6 +31,7 @@ mod quotas;
 mod sandbox;
 mod secrets;
 mod state;
+mod templates;
 mod volumes;
 mod webhooks;
 
@@ -48,5 +49,6 @@ pub use quotas::{InUse, Quota, QuotaLimits, Usage, UsageFilter};
 pub use sandbox::{Filter, NewSandbox, Sandbox, SandboxInfo};
 pub use secrets::{Secret, SecretChange};
 pub use state::{Keep, Snapshot};
+pub use templates::{Build, BuildLine, BuildProgress, NewBuild, RegistryLogin, Template};
 pub use volumes::{FileAttributes, Volume, VolumeEntry, VolumeEntryKind, VolumeInfo, VolumeMount};
 pub use webhooks::{Webhook, WebhookDelivery};

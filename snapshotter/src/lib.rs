@@ -6,6 +6,7 @@
 mod cache;
 mod chunker;
 mod error;
+pub mod layers;
 mod manifest;
 mod objects;
 mod reader;

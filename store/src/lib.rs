@@ -6,6 +6,7 @@
 mod approvals;
 mod audit;
 pub mod backup;
+mod builds;
 mod census;
 mod credentials;
 mod error;
@@ -36,6 +37,9 @@ use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{Connection, PgPool};
 
 pub use approvals::approval_event;
+pub use builds::{
+    Build, BuildFilter, BuildId, BuildLevel, BuildLine, BuildProgress, BuildStatus, Product,
+};
 pub use error::StoreError;
 pub use garbage::DeadChunk;
 pub use hints::StoredRoute;

@@ -66,7 +66,7 @@ def test_a_malformed_body_is_refused(api: httpx.Client, body: bytes) -> None:
         ("PUT", "/v2/sandboxes", 405, "PUT"),
         ("GET", "/no/such/route", 404, "/no/such/route"),
         ("POST", "/volumes", 400, "name"),
-        ("POST", "/v3/templates", 501, "templates"),
+        ("PATCH", "/v2/templates/any", 404, "not found"),
     ],
 )
 def test_a_bad_request_names_its_cause(

@@ -15,6 +15,7 @@ mod quotas;
 mod sandboxes;
 mod secrets;
 mod state;
+mod templates;
 mod terminal;
 mod volumes;
 mod webhooks;
@@ -48,6 +49,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(pools::routes())
         .merge(quotas::routes())
         .merge(webhooks::routes())
+        .merge(templates::routes())
         .merge(policy::routes())
         .merge(secrets::routes())
         .merge(approvals::routes())

@@ -12,6 +12,7 @@ mod quota;
 mod sandboxes;
 mod secret;
 mod state;
+mod template;
 mod terminal;
 mod values;
 mod volume;
@@ -57,6 +58,9 @@ pub enum Command {
     /// Keep files that outlive sandboxes, and that several can mount
     #[command(subcommand)]
     Volume(volume::Volume),
+    /// Build, list and remove templates
+    #[command(subcommand)]
+    Template(template::Template),
     /// Show or size the pools of ready sandboxes
     #[command(subcommand)]
     Pool(pool::Pool),
@@ -110,6 +114,7 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Rm(remove) => return remove.run(&client()?, output).await,
         Command::Snapshot(snapshot) => snapshot.run(&client()?, output).await?,
         Command::Volume(volume) => volume.run(&client()?, output).await?,
+        Command::Template(template) => template.run(&client()?, output).await?,
         Command::Pool(pool) => pool.run(&client()?, output).await?,
         Command::Quota(quota) => quota.run(&client()?, output).await?,
         Command::Usage(usage) => usage.run(&client()?, output).await?,

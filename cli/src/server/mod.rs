@@ -46,6 +46,9 @@ pub enum Command {
     /// The confined server of one sandbox's volumes, which the host agent starts
     #[command(hide = true)]
     NfsChild,
+    /// The confined process that unpacks a container image, which the host agent starts
+    #[command(hide = true)]
+    UnpackImage { user_id: u32, max_bytes: u64 },
 }
 
 #[derive(Args)]
@@ -94,6 +97,9 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::RotateKey(data_dir) => master_key::rotate(&data_dir.resolve()?),
         Command::GatewayChild => return Ok(berth_gateway::run_child()),
         Command::NfsChild => return Ok(berth_host_agent::volumes::nfs::run_child()),
+        Command::UnpackImage { user_id, max_bytes } => {
+            return Ok(berth_host_agent::run_unpacker(user_id, max_bytes));
+        }
     }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -16,5 +16,6 @@ mod server;
 mod snapshots;
 mod state_commands;
 mod telemetry;
+mod templates;
 mod tls;
 mod volumes;

@@ -1,6 +1,8 @@
 //! Gives up everything that carrying traffic does not need, before any of it is read.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use landlock::{
@@ -52,11 +54,18 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
 /// Returns whether the kernel enforces Landlock.
 pub fn confine() -> Result<bool, Failure> {
     let user = std::env::var(USER_VARIABLE).map_err(|_| "only the host agent can start it")?;
+    raise_descriptor_limit()?;
+    drop_privileges(user.parse()?, c"berth-gateway")?;
+    restrict_files()
+}
+
+/// For a child of the host agent that has only just started. It keeps its standard streams, becomes
+/// `user`, and will die with its parent.
+pub fn drop_privileges(user: u32, name: &CStr) -> io::Result<()> {
     let parent = getppid();
     close_inherited_descriptors();
-    raise_descriptor_limit()?;
     if Uid::effective().is_root() {
-        let (user, group) = (Uid::from_raw(user.parse()?), Gid::from_raw(user.parse()?));
+        let (user, group) = (Uid::from_raw(user), Gid::from_raw(user));
         setgroups(&[])?;
         setresgid(group, group, group)?;
         setresuid(user, user, user)?;
@@ -65,11 +74,10 @@ pub fn confine() -> Result<bool, Failure> {
     prctl::set_dumpable(false)?;
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     if getppid() != parent {
-        return Err("the host agent has gone".into());
+        return Err(io::Error::other("the host agent has gone"));
     }
-    prctl::set_name(c"berth-gateway")?;
-    prctl::set_no_new_privs()?;
-    restrict_files()
+    prctl::set_name(name)?;
+    Ok(prctl::set_no_new_privs()?)
 }
 
 /// Comes last, once the runtime has made the descriptors that it needs.

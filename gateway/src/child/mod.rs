@@ -1,6 +1,6 @@
 //! The confined process that carries the sandboxes' traffic.
 
-mod confine;
+pub(crate) mod confine;
 mod connection;
 mod credentials;
 mod destination;
@@ -13,7 +13,7 @@ mod names;
 mod proxy;
 mod refusal;
 mod relay;
-mod resolver;
+pub(crate) mod resolver;
 mod restricted;
 mod route;
 mod sandbox;

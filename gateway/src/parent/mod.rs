@@ -4,7 +4,7 @@
 //! under one lock, so a child that is being replaced cannot miss one.
 
 mod answers;
-mod process;
+pub(crate) mod process;
 mod supervisor;
 
 use std::collections::HashMap;

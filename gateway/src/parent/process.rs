@@ -72,8 +72,14 @@ impl Process {
     }
 }
 
-/// The host's own roots and the operator's, as base64.
+/// The same as [`trusted_roots`], as base64.
 pub fn upstream_roots(extra: &[PathBuf]) -> Result<Vec<String>, GatewayError> {
+    let roots = trusted_roots(extra)?;
+    Ok(roots.iter().map(|root| STANDARD.encode(root)).collect())
+}
+
+/// The host's own roots and the operator's.
+pub fn trusted_roots(extra: &[PathBuf]) -> Result<Vec<CertificateDer<'static>>, GatewayError> {
     let mut roots = rustls_native_certs::load_native_certs().certs;
     for path in extra {
         let refuse = |problem: String| GatewayError::ExtraRoot(path.clone(), problem);
@@ -86,7 +92,7 @@ pub fn upstream_roots(extra: &[PathBuf]) -> Result<Vec<String>, GatewayError> {
         }
         roots.extend(certificates);
     }
-    Ok(roots.iter().map(|root| STANDARD.encode(root)).collect())
+    Ok(roots)
 }
 
 pub fn own_addresses() -> io::Result<Vec<IpAddr>> {

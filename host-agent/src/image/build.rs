@@ -24,7 +24,7 @@ const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// The only variables that a build sees. None of them is written into the image.
 const PROXY_VARIABLES: [&str; 3] = ["http_proxy", "https_proxy", "no_proxy"];
 /// A read-only root cannot be given these later.
-const MOUNT_POINTS: [&str; 5] = [".berth", "dev", "proc", "sys", "tmp"];
+pub const MOUNT_POINTS: [&str; 5] = [".berth", "dev", "proc", "sys", "tmp"];
 
 pub struct Tree {
     pub root: PathBuf,

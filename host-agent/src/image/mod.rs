@@ -16,8 +16,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::driver::{blocking, ignore_missing};
-pub(crate) use build::check_tools;
 pub use build::pack;
+pub(crate) use build::{MOUNT_POINTS, check_tools};
 use inherited::Inherited;
 pub(crate) use inherited::SUITE;
 pub use progress::Progress;

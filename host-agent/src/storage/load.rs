@@ -7,14 +7,12 @@ use berth_model::{Resources, SnapshotId};
 use berth_proto::host::{MemoryUse, StartPath};
 use berth_snapshotter::{Blob, Contents, Lease, Manifest, Memory, Scope, SnapshotError};
 
-use super::{CHANGES_FILE, Part, Root, Storage};
+use super::{CHANGES_FILE, IMAGE_FILE, Part, Root, Storage};
 use crate::driver::Priority;
 use crate::guest::GuestKey;
 use crate::machines::{Instance, MachineError};
 use crate::pool::{Origin, Template};
 use crate::volumes::Mounts;
-
-const IMAGE_FILE: &str = "root.erofs";
 
 impl Storage {
     pub async fn start(
@@ -98,7 +96,7 @@ impl Storage {
         self.cpu.misfit(memory)
     }
 
-    async fn root(&self, id: SnapshotId) -> Result<Root, SnapshotError> {
+    pub(super) async fn root(&self, id: SnapshotId) -> Result<Root, SnapshotError> {
         if id == self.base.id {
             return Ok(self.base.clone());
         }
@@ -118,7 +116,7 @@ impl Storage {
         })
     }
 
-    async fn cached(
+    pub(super) async fn cached(
         &self,
         manifest: &Manifest,
         part: Part,

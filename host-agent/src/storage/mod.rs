@@ -5,6 +5,7 @@
 
 mod changes;
 mod cpu;
+mod image;
 mod ledger;
 mod load;
 mod save;
@@ -19,6 +20,7 @@ use tokio::sync::{Mutex, Semaphore};
 
 pub use self::changes::import;
 use self::cpu::Cpu;
+pub use self::image::DraftImage;
 pub use self::ledger::Ledger;
 use crate::HostConfig;
 use crate::machines::Machines;
@@ -26,6 +28,7 @@ use crate::machines::Machines;
 /// Each holds some 50 MiB of the host agent's memory and keeps a CPU busy.
 const UPLOADS_AT_ONCE: usize = 4;
 const CHANGES_FILE: &str = "changes.tar";
+const IMAGE_FILE: &str = "root.erofs";
 
 /// The read-only image under a machine.
 #[derive(Clone)]

@@ -90,11 +90,15 @@ impl Storage {
             Some(checkpoint) => (Part::Memory, checkpoint),
             None => (Part::Changes, capture.changes),
         };
+        self.keep_cached(part, snapshot, folder).await;
+        Ok(bytes)
+    }
+
+    pub(super) async fn keep_cached(&self, part: Part, snapshot: SnapshotId, folder: TempDir) {
         let filled = async { io::Result::Ok(folder) };
         if let Err(error) = self.cache.get_or_fill(&part.key(snapshot), filled).await {
             tracing::warn!(%snapshot, %error, "could not cache a snapshot");
         }
-        Ok(bytes)
     }
 
     async fn store_memory(

@@ -4,6 +4,7 @@ mod bare_runtime;
 mod create;
 mod gateway;
 mod pause;
+mod rebuild;
 mod transfer;
 
 use std::time::Instant;
@@ -26,6 +27,8 @@ pub enum Benchmark {
     Gateway,
     /// What a pause stores, its time against the bare runtime's, and the cost of forks
     Pause,
+    /// A template's rebuild with nothing changed, against its first build
+    Rebuild,
 }
 
 impl Benchmark {
@@ -34,6 +37,7 @@ impl Benchmark {
             Self::Create => create::run(options).await,
             Self::Transfer => transfer::run(options).await,
             Self::Pause => pause::run(options).await,
+            Self::Rebuild => rebuild::run(options).await,
             Self::Gateway => gateway::run(options).await,
         }
     }

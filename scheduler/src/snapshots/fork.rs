@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use berth_model::{Caller, Permission, Sandbox, audit, limits};
+use berth_proto::host::MemoryUse;
 use futures::{StreamExt, stream};
 use serde_json::json;
 
@@ -54,7 +55,7 @@ impl Scheduler {
                 id: source.template.clone(),
                 snapshot: Some(taken.id),
                 defaults,
-                needs_memory: true,
+                memory: MemoryUse::Required,
             };
             let forks = (0..count).map(|_| scheduler.admit(&caller, &request, &template));
             let forks = stream::iter(forks.collect::<Vec<_>>());

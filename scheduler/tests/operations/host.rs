@@ -188,6 +188,16 @@ impl Host for ScriptedHost {
         Ok(Response::new(ThawResponse {}))
     }
 
+    async fn resolve_image(&self, _: Request<ImageSource>) -> Answer<ResolvedImage> {
+        Err(Status::failed_precondition("this host pulls no images"))
+    }
+
+    type MakeImageStream = ReceiverStream<Result<ImageProgress, Status>>;
+
+    async fn make_image(&self, _: Request<MakeImageRequest>) -> Answer<Self::MakeImageStream> {
+        Err(Status::failed_precondition("this host pulls no images"))
+    }
+
     type GuestStream = ReceiverStream<Result<Frame, Status>>;
 
     /// Sends back every frame.

@@ -1,5 +1,6 @@
 //! E2B's control plane: the routes that take an API key.
 
+mod builds;
 mod create;
 mod list;
 mod network;
@@ -7,29 +8,16 @@ mod sandbox;
 mod secrets;
 mod snapshots;
 mod telemetry;
+mod templates;
 mod view;
 mod volumes;
 
 use axum::Router;
 use axum::extract::FromRef;
-use axum::routing::{any, delete, get, post, put};
+use axum::routing::{delete, get, patch, post, put};
 use berth_scheduler::Scheduler;
 
-use super::ApiError;
-use super::extract::Key;
 use crate::ApiConfig;
-
-/// Routes that clients call and Berth refuses by name. To serve one, move it into [`router`].
-const UNSUPPORTED: [(&str, &[&str]); 1] = [(
-    "building or managing templates",
-    &[
-        "/templates",
-        "/templates/tags",
-        "/templates/{id}/{*rest}",
-        "/v2/templates/{*rest}",
-        "/v3/templates",
-    ],
-)];
 
 #[derive(Clone)]
 struct Control {
@@ -44,7 +32,7 @@ impl FromRef<Control> for Scheduler {
 }
 
 pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
-    let mut router = Router::new()
+    Router::new()
         .route("/sandboxes", post(create::create).get(list::list))
         .route("/v2/sandboxes", post(create::create).get(list::list))
         .route(
@@ -62,6 +50,21 @@ pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
         .route("/sandboxes/{id}/snapshots", post(snapshots::take))
         .route("/snapshots", get(snapshots::list))
         .route("/templates/{id}", delete(snapshots::remove))
+        .route("/templates", get(templates::list))
+        .route("/templates/aliases/{name}", get(templates::find))
+        .route(
+            "/templates/tags",
+            post(templates::tag).delete(templates::untag),
+        )
+        .route("/templates/{id}/tags", get(templates::tags))
+        .route("/v2/templates/{id}", patch(templates::publish))
+        .route("/v3/templates", post(builds::request))
+        .route(
+            "/templates/{id}/files/{digest}",
+            get(builds::upload_address).put(builds::upload),
+        )
+        .route("/v2/templates/{id}/builds/{build}", post(builds::start))
+        .route("/templates/{id}/builds/{build}/status", get(builds::status))
         .route("/secrets", post(secrets::create).get(secrets::list))
         .route(
             "/secrets/{id}",
@@ -88,15 +91,9 @@ pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
                 .patch(volumes::update)
                 .delete(volumes::remove_path),
         )
-        .method_not_allowed_fallback(super::wrong_method);
-    for (feature, paths) in UNSUPPORTED {
-        for path in paths {
-            let refuse = move |_: Key| async move { ApiError::unsupported(feature) };
-            router = router.route(path, any(refuse));
-        }
-    }
-    router.with_state(Control {
-        scheduler,
-        sandbox_domain: config.sandbox_domain.clone(),
-    })
+        .method_not_allowed_fallback(super::wrong_method)
+        .with_state(Control {
+            scheduler,
+            sandbox_domain: config.sandbox_domain.clone(),
+        })
 }
