@@ -31,7 +31,9 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     libc::SYS_lseek, libc::SYS_pread64,
     libc::SYS_read, libc::SYS_write, libc::SYS_pwrite64, libc::SYS_fallocate, libc::SYS_close,
     libc::SYS_brk, libc::SYS_madvise, libc::SYS_mmap, libc::SYS_mremap, libc::SYS_munmap,
-    libc::SYS_exit_group, libc::SYS_rt_sigreturn, libc::SYS_sigaltstack,
+    libc::SYS_getrandom, libc::SYS_exit_group,
+    // Without these, a crash would repeat for ever in the runtime's handler.
+    libc::SYS_rt_sigaction, libc::SYS_rt_sigreturn, libc::SYS_sigaltstack,
 ];
 
 type Failure = Box<dyn Error>;

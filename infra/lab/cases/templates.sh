@@ -22,6 +22,7 @@ tar -C upper --numeric-owner -czf upper.tgz .
 echo '{"os": "linux", "architecture": "amd64", "config": {"Env": ["ORIGIN=image"]}}' >config.json
 { publish config.json && publish lower.tar && publish upper.tgz; } |
   jq -s '{schemaVersion: 2, config: .[0], layers: .[1:]}' >v2/tiny/manifests/latest
+cp v2/tiny/manifests/{latest,"sha256:$(sha256sum v2/tiny/manifests/latest | cut -d ' ' -f 1)"}
 
 # A pull only reads files, so a plain web server can stand in for the registry.
 "$PYTHON" -m http.server --bind "${REGISTRY_ADDRESS%:*}" "${REGISTRY_ADDRESS#*:}" &>/dev/null &
