@@ -8,7 +8,7 @@ RELEASE_BUILD := $(TARGET_DIR)/release/berth
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
 .PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra \
-	package test-package test-nomad python-packages sqlx setup setup-tests
+	test-templates package test-package test-nomad python-packages sqlx setup setup-tests
 .NOTPARALLEL:
 
 # Flags for `berth up` go in ARGS: make run ARGS='--listen 127.0.0.1:8080'
@@ -32,6 +32,10 @@ test-rust: setup-tests
 test-clients: python-packages
 	cargo test --locked --workspace --no-run
 	infra/test-clients.sh $(TARGET_DIR)/debug/berth
+
+# Also builds the built-in templates and tests them, which takes some minutes.
+test-templates:
+	BERTH_TEST_TEMPLATES=1 $(MAKE) test-clients
 
 test-infra: setup-tests
 	promtool check rules infra/prometheus/alerts.yml

@@ -25,6 +25,7 @@ export PATH=$venv/bin:$PATH
 check . ruff check
 check . ruff format --check
 check tests/python mypy
+check templates/code-interpreter-v1 mypy
 check tests/node npm run lint
 check tests/node npm run typecheck
 

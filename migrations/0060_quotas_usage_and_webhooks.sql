@@ -124,6 +124,21 @@ $$;
 CREATE TRIGGER check_storage AFTER INSERT OR UPDATE OF snapshot ON template_tags
     FOR EACH ROW EXECUTE FUNCTION check_tag();
 
+-- A volume counts at its full size, so that filling it can never exceed the quota.
+CREATE FUNCTION count_volume() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF TG_OP = 'DELETE' THEN
+        INSERT INTO use_changes (team, stored_bytes) VALUES (OLD.team, OLD.size_mib * -1048576::bigint);
+    ELSE
+        INSERT INTO use_changes (team, stored_bytes) VALUES (NEW.team, NEW.size_mib * 1048576::bigint);
+        PERFORM check_quota(NEW.team, compute => false, storage => true);
+    END IF;
+    RETURN NULL;
+END
+$$;
+CREATE TRIGGER count_rows AFTER INSERT OR DELETE ON volumes
+    FOR EACH ROW EXECUTE FUNCTION count_volume();
+
 -- Its secret follows from its ID, and is not stored.
 CREATE TABLE webhooks (
     id uuid PRIMARY KEY,

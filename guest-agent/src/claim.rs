@@ -17,6 +17,7 @@ use crate::sys;
 
 /// Debian's address for a machine's own name. Its line in /etc/hosts is ours, the rest the user's.
 const OWN_NAME_ADDRESS: &str = "127.0.1.1";
+const VARIABLES_FILE: &str = "/run/berth/environment";
 
 pub fn apply(agent: &Agent, claim: Claim) -> Result<()> {
     if claim.new_key.is_empty() {
@@ -37,8 +38,19 @@ pub fn apply(agent: &Agent, claim: Claim) -> Result<()> {
         // A sandbox whose disk is full must still resume.
         let _ = record_hostname(&claim.hostname);
     }
+    // Nor may a guest that has filled this folder keep itself from being resumed.
+    let _ = publish_variables(&claim);
     agent.claim.send_replace(Arc::new(claim));
     Ok(())
+}
+
+/// For programs that a snapshot brought along, whose own variables are the template's.
+fn publish_variables(claim: &Claim) -> io::Result<()> {
+    let entries = claim.env.iter();
+    let entries = entries.flat_map(|(name, value)| [name, "=", value, "\0"]);
+    let draft = format!("{VARIABLES_FILE}.new");
+    fs::write(&draft, entries.collect::<String>())?;
+    fs::rename(draft, VARIABLES_FILE)
 }
 
 fn set_clock(unix_nanos: i64) -> Result<()> {

@@ -34,7 +34,7 @@ impl Scheduler {
             let name = request.template.as_deref().unwrap_or(BASE);
             let created = match scheduler.template(caller.team, name).await {
                 Ok(template) => scheduler.admit(&caller, &request, &template).await,
-                Err(error) => Err(error),
+                Err(error) => Err(scheduler.first_use(&caller, name, error).await),
             };
             // With an idempotency key, the caller may yet come back for it.
             if let Err(Ok(unwanted)) = reply.send(created)

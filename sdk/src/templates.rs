@@ -170,6 +170,14 @@ impl Client {
         call.json_body(new).json().await
     }
 
+    /// Starts building the team's copy of a built-in template, or gives the build under way.
+    pub async fn build_built_in(&self, name: &str, no_cache: bool) -> Result<Build> {
+        let call = self.call(Method::POST, &["templates", name, "build"])?;
+        call.json_body(&json!({ "no_cache": no_cache }))
+            .json()
+            .await
+    }
+
     /// The newest 100 builds without their logs, of one template or of all.
     pub async fn builds(&self, template: Option<&str>) -> Result<Vec<Build>> {
         let call = self.call(Method::GET, &["builds"])?;

@@ -25,6 +25,7 @@ pub(super) fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(find_context, upload_context))
         .routes(routes!(start_build, list_builds))
         .routes(routes!(get_build))
+        .routes(routes!(build_built_in))
 }
 
 /// One tag of a template.
@@ -257,6 +258,31 @@ async fn start_build(
     let id = scheduler.request_build(&caller, new).await?.id.to_string();
     let build = scheduler.start_build(&caller, &id, recipe).await?;
     Ok((StatusCode::ACCEPTED, Json(Build::new(build, Vec::new()))))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct BuildBuiltIn {
+    /// Runs every step, cached or not.
+    #[serde(default)]
+    no_cache: bool,
+}
+
+/// Build the team's copy of a built-in template
+#[utoipa::path(
+    post, path = "/templates/{template}/build", params(("template" = String, Path)),
+    request_body = BuildBuiltIn,
+    responses((status = ACCEPTED, body = Build, description = "A new build, or the one under way"))
+)]
+async fn build_built_in(
+    State(scheduler): State<Scheduler>,
+    Auth(caller): Auth,
+    Path(template): Path<String>,
+    Json(request): Json<BuildBuiltIn>,
+) -> Result<(StatusCode, Json<Build>)> {
+    let build = scheduler.build_built_in(&caller, &template, request.no_cache);
+    let build = Build::new(build.await?, Vec::new());
+    Ok((StatusCode::ACCEPTED, Json(build)))
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -84,7 +84,7 @@ impl Create {
             })),
             idempotency_key: self.idempotency_key,
         };
-        let sandbox = client.create(&new).await?;
+        let sandbox = super::template::create_once_built(client, &new).await?;
         output.item(sandbox.info(), sandbox.id())
     }
 }

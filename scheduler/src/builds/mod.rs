@@ -5,6 +5,7 @@
 
 mod archive;
 mod builder;
+mod built_in;
 mod copy;
 mod dockerfile;
 mod finish;

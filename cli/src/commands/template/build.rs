@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use berth_sdk::{Client, NewBuild, NewSandbox, RegistryLogin};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -26,38 +26,38 @@ pub struct Build {
     #[arg(short, long, requires = "folder")]
     file: Option<PathBuf>,
     /// Set this tag too
-    #[arg(short, long = "tag", value_name = "TAG")]
+    #[arg(short, long = "tag", value_name = "TAG", requires = "folder")]
     tags: Vec<String>,
     /// Give an ARG its value
-    #[arg(long = "build-arg", value_name = "NAME=VALUE", value_parser = parse_pair)]
+    #[arg(long = "build-arg", value_name = "NAME=VALUE", value_parser = parse_pair, requires = "folder")]
     args: Vec<(String, String)>,
     /// The CPU limit of the build and of the template's sandboxes [default: 2]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", requires = "folder")]
     cpus: Option<u32>,
     /// Their memory limit, such as 512M or 2G [default: 512M]
-    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib, requires = "folder")]
     memory: Option<u32>,
     /// Their writable disk, which also holds what the steps wrote [default: 10G]
-    #[arg(long, value_name = "SIZE", value_parser = parse_mib)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_mib, requires = "folder")]
     disk: Option<u32>,
     /// What is running in every sandbox [default: ENTRYPOINT and CMD]
-    #[arg(long, value_name = "COMMAND")]
+    #[arg(long, value_name = "COMMAND", requires = "folder")]
     start: Option<String>,
     /// What must succeed before the template is captured [default: HEALTHCHECK]
-    #[arg(long, value_name = "COMMAND")]
+    #[arg(long, value_name = "COMMAND", requires = "folder")]
     ready: Option<String>,
     /// Run every step, cached or not
     #[arg(long)]
     no_cache: bool,
     /// Log in to the registry that FROM names, with the password in BERTH_REGISTRY_PASSWORD
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", requires = "folder")]
     registry_user: Option<String>,
 }
 
 impl Build {
     pub async fn run(self, client: &Client, output: Output) -> Result<()> {
         let Some(folder) = self.folder else {
-            return built_in(&self.name, client, output).await;
+            return built_in(&self.name, self.no_cache, client, output).await;
         };
         let file = self.file.unwrap_or_else(|| folder.join("Dockerfile"));
         let dockerfile = std::fs::read_to_string(&file);
@@ -81,19 +81,22 @@ impl Build {
             ready_command: self.ready,
             no_cache: self.no_cache,
         };
-        let started = client.start_build(&new).await?;
-        let build = progress::follow(client, &started.id, progress::to_stderr).await?;
-        let names = build.tags.iter().map(|tag| format!("{}:{tag}", build.name));
-        output.item(&build, Vec::from_iter(names).join(" "))
+        finish(&client.start_build(&new).await?.id, client, output).await
     }
 }
 
-/// `base` is the only one, and a host offers it only once it has built it.
-async fn built_in(name: &str, client: &Client, output: Output) -> Result<()> {
-    ensure!(
-        name == BASE,
-        "the only built-in template is {BASE}; for {name:?}, name a folder with a Dockerfile"
-    );
+async fn finish(id: &str, client: &Client, output: Output) -> Result<()> {
+    let build = progress::follow(client, id, progress::to_stderr).await?;
+    let names = build.tags.iter().map(|tag| format!("{}:{tag}", build.name));
+    output.item(&build, Vec::from_iter(names).join(" "))
+}
+
+async fn built_in(name: &str, no_cache: bool, client: &Client, output: Output) -> Result<()> {
+    if name != BASE {
+        let started = client.build_built_in(name, no_cache).await?;
+        return finish(&started.id, client, output).await;
+    }
+    // A host offers `base` only once it has built it.
     let trial = client.create(&NewSandbox::default()).await;
     trial.context("base is not ready")?.kill().await?;
     note("each host builds base when it starts, so there is nothing to do");

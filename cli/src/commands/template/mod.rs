@@ -5,7 +5,7 @@ mod context;
 mod progress;
 
 use anyhow::{Context, Result};
-use berth_sdk::{BuildLine, Client};
+use berth_sdk::{BuildLine, Client, NewSandbox, Sandbox};
 use chrono::Utc;
 use clap::Subcommand;
 use serde_json::json;
@@ -109,4 +109,19 @@ async fn show_log(client: &Client, id: &str, output: Output) -> Result<()> {
         }
         log.extend(lines);
     }
+}
+
+/// Creates a sandbox. If its template is still being built, shows that build and waits for it.
+pub async fn create_once_built(client: &Client, new: &NewSandbox) -> Result<Sandbox> {
+    let refusal = match client.create(new).await {
+        Err(error) if error.code() == Some("unavailable") && new.template.is_some() => error,
+        outcome => return Ok(outcome?),
+    };
+    let builds = client.builds(new.template.as_deref()).await;
+    let mut builds = builds.into_iter().flatten();
+    let Some(build) = builds.find(|build| build.status == "building") else {
+        return Err(refusal.into());
+    };
+    progress::follow(client, &build.id, progress::to_stderr).await?;
+    Ok(client.create(new).await?)
 }

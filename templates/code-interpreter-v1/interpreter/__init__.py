@@ -1,0 +1,1 @@
+"""Serves E2B's code interpreter protocol inside a sandbox, on real Jupyter kernels."""
