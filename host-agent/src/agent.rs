@@ -131,13 +131,16 @@ impl HostAgent {
             registry: registry.clone(),
         };
         let gateway = Gateway::start(gateway_config(&config, authority), Arc::new(events)).await?;
+        let disk = DiskGuard::new(&config.state_dir, config.settings.disk_reserve_mib)?;
+        let volume_dir = config.settings.volume_dir(&config.state_dir);
+        let volumes = Volumes::new(config.id, volume_dir, disk.reserve_bytes());
         let host = Arc::new(Host {
             id: config.id,
             control,
-            disk: DiskGuard::new(&config.state_dir, config.settings.disk_reserve_mib)?,
+            disk,
             egress: Egress(gateway),
             journal: Arc::new(Journal::open(&config.state_dir.join("journal"))?),
-            volumes: Volumes::new(config.id, config.settings.volume_dir(&config.state_dir)),
+            volumes,
             machines,
             pools,
             puller: Puller::new(&config)?,
@@ -217,6 +220,7 @@ async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, change
             () = host.disk.keep_watch(&host.registry) => {}
             () = metrics::keep_measuring(&host) => {}
             () = host.volumes.keep_releasing() => {}
+            () = host.volumes.keep_watch(&host.registry) => {}
             () = host.journal.keep_synced() => {}
             () = host.journal.keep_shipping(&ship) => {}
         }

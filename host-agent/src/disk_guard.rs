@@ -38,6 +38,10 @@ impl DiskGuard {
         self.free_bytes().saturating_sub(self.reserve_bytes)
     }
 
+    pub fn reserve_bytes(&self) -> u64 {
+        self.reserve_bytes
+    }
+
     /// For whatever is about to take more of the disk.
     pub fn check(&self) -> Result<(), Status> {
         if self.free_bytes() >= self.reserve_bytes {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use berth_model::audit::Event;
 use berth_model::volume::{MAX_VOLUMES_PER_TEAM, Volume, VolumeId};
-use berth_model::{SandboxId, TeamId};
+use berth_model::{HostId, SandboxId, TeamId};
 use chrono::{DateTime, Utc};
 use serde_json::json;
 use uuid::Uuid;
@@ -151,6 +151,21 @@ impl Store {
         Ok(found.fetch_optional(&self.db).await?.is_some())
     }
 
+    /// The host of a running sandbox that mounts the volume.
+    pub async fn volume_in_use_on(
+        &self,
+        team: TeamId,
+        id: VolumeId,
+    ) -> Result<Option<HostId>, StoreError> {
+        let host = sqlx::query_scalar!(
+            "SELECT host FROM sandboxes WHERE team = $1 AND state = 'running' AND settings @> $2
+             LIMIT 1",
+            team.0,
+            mounting(id),
+        );
+        Ok(host.fetch_optional(&self.db).await?.map(HostId))
+    }
+
     /// Hides the volume, unless a sandbox that has not ended mounts it.
     pub async fn begin_volume_removal(
         &self,
@@ -173,7 +188,7 @@ impl Store {
              WHERE team = $1 AND state IN ('starting', 'running', 'paused') AND settings @> $2
              LIMIT 1",
             volume.team.0,
-            json!({ "volumes": [{ "volume": volume.id }] }),
+            mounting(volume.id),
         );
         if let Some(sandbox) = user.fetch_optional(&mut *transaction).await? {
             transaction.rollback().await?;
@@ -204,4 +219,9 @@ impl Store {
         forget.execute(&self.db).await?;
         Ok(())
     }
+}
+
+/// What the settings of a sandbox that mounts the volume contain.
+fn mounting(id: VolumeId) -> serde_json::Value {
+    json!({ "volumes": [{ "volume": id }] })
 }

@@ -12,6 +12,7 @@ mod snapshot;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use berth_model::volume::VolumeMount;
 use berth_model::{Resources, SandboxId};
 use berth_proto::host::{AuditEvent, EndCause, RunningSandbox, SandboxRef, StartPath};
 use serde_json::Value;
@@ -85,6 +86,7 @@ pub struct Sandbox {
     pub generation: u64,
     pub team: String,
     pub resources: Resources,
+    pub volumes: Vec<VolumeMount>,
     pub logs: Logs,
     pub samples: Samples,
     open_calls: Arc<Semaphore>,
@@ -117,6 +119,7 @@ impl Sandbox {
             generation: record.generation,
             team: record.team.clone(),
             resources,
+            volumes: record.volumes.clone(),
             logs: Logs::default(),
             samples: Samples::default(),
             open_calls: Arc::new(Semaphore::new(MAX_OPEN_CALLS)),

@@ -19,6 +19,7 @@ use crate::host::Host;
 use crate::machines::{Instance, MachineError};
 use crate::pool::Origin;
 use crate::records::SandboxRecord;
+use crate::volumes::Mounts;
 
 const RULES_RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -53,9 +54,10 @@ impl Owner {
 
     pub async fn start(mut self, origin: Origin, memory_use: MemoryUse) {
         let (host, sandbox) = (self.host.clone(), self.sandbox.clone());
-        let volumes = self.record.volumes.clone();
+        // It keeps the volumes on this host until the sandbox ends.
+        let mut mounts = Mounts::default();
         let mut taking = pin!(async {
-            let mounts = host.prepare_mounts(&volumes).await?;
+            mounts = host.prepare_mounts(&sandbox.volumes).await?;
             host.pools.take(&origin, memory_use, &mounts).await
         });
         let Some(taken) = sandbox.killed.run_until_cancelled(&mut taking).await else {

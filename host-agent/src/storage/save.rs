@@ -41,12 +41,12 @@ impl Storage {
         memory: bool,
         before_checkpoint: impl Future<Output = ()>,
     ) -> Result<Capture, MachineError> {
+        let changes = self.cache.scratch()?;
+        changes::export(instance, &changes.path().join(CHANGES_FILE)).await?;
         if !instance.volumes.is_empty() {
             // What a guest still holds for a volume would be lost, or written again by each fork.
             instance.guest().call(Call::Sync(guest::Sync {})).await?;
         }
-        let changes = self.cache.scratch()?;
-        changes::export(instance, &changes.path().join(CHANGES_FILE)).await?;
         let checkpoint = memory.then(|| self.cache.scratch()).transpose()?;
         if let Some(checkpoint) = &checkpoint {
             before_checkpoint.await;

@@ -14,13 +14,14 @@ use berth_proto::host::{VolumeInput, VolumeOpen, VolumeOutput};
 use bytes::Bytes;
 use cap_std::fs::Dir;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tonic::{Code, Status, Streaming};
 
-use super::{Held, VolumeError, Volumes, content};
+use super::{CALLS_AT_ONCE_PER_TEAM, Held, Images, VolumeError, Volumes, content};
 use crate::host::Host;
+use crate::lock;
 
 const QUEUED_OUTPUTS: usize = 4;
 const TURN_WAIT: Duration = Duration::from_secs(60);
@@ -36,6 +37,7 @@ pub async fn answer(
     let malformed = || Status::invalid_argument("a volume call must open with a volume and a call");
     let Some(Input::Open(VolumeOpen {
         volume,
+        team,
         path,
         call: Some(call),
     })) = inputs.message().await?.and_then(|first| first.input)
@@ -54,9 +56,10 @@ pub async fn answer(
                     inputs,
                     outputs: outputs.clone(),
                     runtime: Handle::current(),
+                    images: host.volumes.images.clone(),
                 };
                 let outcome = match held {
-                    Some(held) => host.volumes.serve(held, path, call, peer).await,
+                    Some(held) => host.volumes.serve(held, team, path, call, peer).await,
                     None => Ok(()),
                 };
                 outcome.map(|()| Output::End(End {}))
@@ -100,15 +103,21 @@ impl Volumes {
     async fn serve(
         &self,
         held: Arc<Held>,
+        team: String,
         path: String,
         call: Call,
         mut peer: Peer,
     ) -> Result<(), Status> {
+        let new = || Arc::new(Semaphore::new(CALLS_AT_ONCE_PER_TEAM));
+        let team_calls = lock(&self.team_calls)
+            .entry(team)
+            .or_insert_with(new)
+            .clone();
         let turns = async {
-            let own = held.calls.clone().acquire_owned().await;
+            let own = team_calls.acquire().await;
             (own, self.calls.acquire().await)
         };
-        let busy = |_| Status::unavailable("the volume has too many calls under way; try again");
+        let busy = |_| Status::unavailable("too many calls on volumes are under way; try again");
         let _turns = timeout(TURN_WAIT, turns).await.map_err(busy)?;
         let work = spawn_blocking(move || {
             let root = held.mount.try_clone().map(Dir::from);
@@ -132,6 +141,7 @@ fn explain(path: &str, error: &io::Error) -> Status {
         ErrorKind::StorageFull | ErrorKind::FileTooLarge => {
             (Code::OutOfRange, "does not fit: the volume is full")
         }
+        ErrorKind::QuotaExceeded => return Status::out_of_range(error.to_string()),
         kind => {
             let is_callers = matches!(kind, ErrorKind::InvalidInput | ErrorKind::InvalidFilename)
                 || error.raw_os_error() == Some(libc::ELOOP);
@@ -150,6 +160,7 @@ pub struct Peer {
     inputs: Streaming<VolumeInput>,
     outputs: Outputs,
     runtime: Handle,
+    images: Arc<Images>,
 }
 
 impl Peer {
@@ -165,7 +176,10 @@ impl Peer {
         let next = async { timeout(MAX_SILENCE, self.inputs.message()).await };
         let input = self.runtime.block_on(next)?.map_err(io::Error::other)?;
         match input.and_then(|input| input.input) {
-            Some(Input::Data(data)) => Ok(Some(data)),
+            Some(Input::Data(data)) => match self.images.check_room() {
+                Ok(()) => Ok(Some(data)),
+                Err(error) => Err(io::Error::new(ErrorKind::QuotaExceeded, error)),
+            },
             Some(Input::End(_)) => Ok(None),
             _ => Err(ErrorKind::UnexpectedEof.into()),
         }

@@ -11,12 +11,13 @@ use berth_model::volume::VolumeMount;
 use berth_proto::guest::{MountVolumes, mount_volumes, request::Call};
 use berth_proto::host as proto;
 use berth_proto::wire::{GATEWAY_ADDRESS, GATEWAY_NFS_PORT};
+use futures::future::try_join_all;
 use socket2::Type;
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Status;
 
-use super::{VolumeError, Volumes, nfs};
+use super::{Held, Images, VolumeError, Volumes, nfs};
 use crate::driver::Bind;
 use crate::host::Host;
 use crate::machines::{Instance, MachineError};
@@ -30,6 +31,7 @@ pub struct Mounts {
     pub wanted: Vec<VolumeMount>,
     /// Empty unless the driver must have them from the start.
     pub binds: Vec<Bind>,
+    _held: Vec<Arc<Held>>,
 }
 
 impl Mounts {
@@ -52,6 +54,10 @@ pub fn parse_mounts(mounts: Vec<proto::VolumeMount>) -> Result<Vec<VolumeMount>,
 }
 
 impl Volumes {
+    async fn hold_all(&self, mounts: &[VolumeMount]) -> Result<Vec<Arc<Held>>, VolumeError> {
+        try_join_all(mounts.iter().map(|mount| self.hold(mount.volume))).await
+    }
+
     async fn mount_all(&self, mounts: &[VolumeMount]) -> Result<Vec<OwnedFd>, VolumeError> {
         let mounts = mounts.to_vec();
         self.on_images(move |images| {
@@ -64,6 +70,10 @@ impl Volumes {
 
 impl Host {
     pub async fn prepare_mounts(&self, wanted: &[VolumeMount]) -> Result<Mounts, VolumeError> {
+        let _held = self.volumes.hold_all(wanted).await?;
+        if wanted.iter().any(|mount| !mount.read_only) {
+            self.volumes.on_images(Images::check_room).await?;
+        }
         let mut binds = Vec::new();
         if !wanted.is_empty() && self.machines.driver.isolation() == Isolation::Gvisor {
             for (root, mount) in self
@@ -78,7 +88,11 @@ impl Host {
             }
         }
         let wanted = wanted.to_vec();
-        Ok(Mounts { wanted, binds })
+        Ok(Mounts {
+            wanted,
+            binds,
+            _held,
+        })
     }
 
     /// Starts the machine's NFS server, if it needs one. Dropping the guard ends it.
@@ -103,15 +117,18 @@ impl Host {
 
 /// The guest waits while there is no server, and its handles are good for the next one.
 async fn keep_serving(host: Arc<Host>, listener: TcpListener, mounts: Vec<VolumeMount>) {
-    let serve = async || {
-        let roots = host.volumes.mount_all(&mounts).await?;
-        // Still this program after an upgrade has replaced its file.
-        let child = nfs::spawn(Path::new("/proc/self/exe"), &listener, roots);
-        let child = child.map_err(VolumeError::during("start the NFS server"))?;
-        Ok::<_, VolumeError>(nfs::last_words(child).await)
-    };
+    // Kept between two servers, so that no other host takes a volume meanwhile.
+    let mut _held = Vec::new();
     loop {
-        let cause = serve().await.unwrap_or_else(|error| error.to_string());
+        let serve = async {
+            _held = host.volumes.hold_all(&mounts).await?;
+            let roots = host.volumes.mount_all(&mounts).await?;
+            // Still this program after an upgrade has replaced its file.
+            let child = nfs::spawn(Path::new("/proc/self/exe"), &listener, roots);
+            let child = child.map_err(VolumeError::during("start the NFS server"))?;
+            Ok::<_, VolumeError>(nfs::last_words(child).await)
+        };
+        let cause = serve.await.unwrap_or_else(|error| error.to_string());
         tracing::warn!(?cause, "a sandbox's NFS server is down; starting it again");
         sleep(RESTART_PAUSE).await;
     }

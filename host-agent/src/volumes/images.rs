@@ -5,8 +5,9 @@
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use berth_model::HostId;
 use berth_model::volume::VolumeId;
 use cap_std::fs::Dir;
+use nix::sys::statvfs::statvfs;
 
 use super::VolumeError;
 use super::content::DEFAULT_OWNER;
@@ -25,6 +27,12 @@ use crate::lock;
 
 const IMAGE: &str = "ext4";
 const HOLDER: &str = "holder";
+pub const BLOCK_BYTES: u64 = 512;
+/// Where ext4's superblock notes that the kernel has met an error.
+const STATE_OFFSET: u64 = 1024 + 58;
+const STATE_HAS_ERRORS: u8 = 2;
+/// The exit statuses of `e2fsck` that leave a sound filesystem.
+const REPAIRED: RangeInclusive<i32> = 0..=3;
 /// For a lock whose holder is just coming or going.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_POLL: Duration = Duration::from_millis(20);
@@ -37,8 +45,10 @@ const FORMAT_OPTIONS: &str =
 pub struct Images {
     host: HostId,
     dir: PathBuf,
+    kept_free_bytes: u64,
     /// So that none of this host's threads reads a note that another is about to replace.
-    locking: Mutex<()>,
+    /// Volumes are spread over them.
+    locking: [Mutex<()>; 32],
 }
 
 enum Standing {
@@ -48,15 +58,32 @@ enum Standing {
 }
 
 impl Images {
-    pub fn new(host: HostId, dir: PathBuf) -> Self {
-        let locking = Mutex::default();
-        Self { host, dir, locking }
+    pub fn new(host: HostId, dir: PathBuf, kept_free_bytes: u64) -> Self {
+        Self {
+            host,
+            dir,
+            kept_free_bytes,
+            locking: Default::default(),
+        }
+    }
+
+    /// For whatever is about to take more of the disk.
+    pub fn check_room(&self) -> Result<(), VolumeError> {
+        let disk = statvfs(&self.dir).map_err(VolumeError::during("measure the volumes' disk"))?;
+        let has_room = disk.blocks_available() * disk.fragment_size() >= self.kept_free_bytes;
+        has_room.then_some(()).ok_or(VolumeError::NoRoom)
+    }
+
+    pub fn disk_bytes(&self, id: VolumeId) -> u64 {
+        fs::metadata(self.path(id, IMAGE)).map_or(0, |image| image.blocks() * BLOCK_BYTES)
     }
 
     pub fn format(&self, id: VolumeId, size_mib: u32) -> Result<(), VolumeError> {
         let path = self.path(id, IMAGE);
+        let made = (DirBuilder::new().recursive(true).mode(0o700)).create(&self.dir);
+        made.map_err(VolumeError::during("make the volumes' folder"))?;
+        self.check_room()?;
         let make = || {
-            (DirBuilder::new().recursive(true).mode(0o700)).create(&self.dir)?;
             let image = (File::options().write(true).create_new(true).mode(0o600)).open(&path)?;
             image.set_len(u64::from(size_mib) << 20)?;
             let mut command = Command::new("mke2fs");
@@ -87,6 +114,8 @@ impl Images {
         let device = self.settle(id, |standing| match standing {
             Standing::Here(device) => Ok(device),
             Standing::Free(image) => {
+                self.repair_if_damaged(id, &image)
+                    .map_err(VolumeError::during("repair the volume"))?;
                 let device = LoopDevice::bind(&image)
                     .map_err(VolumeError::during("bind the volume to a loop device"))?;
                 let note = format!("{} {}\n", self.host, device.number);
@@ -97,6 +126,23 @@ impl Images {
         })?;
         let mounted = device.mount(read_only);
         mounted.map_err(VolumeError::during("mount the volume"))
+    }
+
+    /// Writing on to a filesystem that has lost writes would spread the damage.
+    fn repair_if_damaged(&self, id: VolumeId, image: &File) -> io::Result<()> {
+        let mut state = [0];
+        image.read_exact_at(&mut state, STATE_OFFSET)?;
+        if state[0] & STATE_HAS_ERRORS == 0 {
+            return Ok(());
+        }
+        tracing::warn!(volume = %id, "checking a volume that has met errors");
+        let mut command = Command::new("e2fsck");
+        command.arg("-p").arg(self.path(id, IMAGE));
+        let status = command.stdin(Stdio::null()).output()?.status;
+        match status.code() {
+            Some(code) if REPAIRED.contains(&code) => Ok(()),
+            _ => Err(io::Error::other("an operator must run e2fsck on its image")),
+        }
     }
 
     /// Fails with the host that has the volume mounted, even if that is this one.
@@ -126,7 +172,7 @@ impl Images {
     ) -> Result<T, VolumeError> {
         let give_up = Instant::now() + LOCK_WAIT;
         loop {
-            let turn = lock(&self.locking);
+            let turn = lock(&self.locking[usize::from(id.0.as_bytes()[0]) % self.locking.len()]);
             match self.standing(id) {
                 Err(VolumeError::Locked) if Instant::now() < give_up => drop(turn),
                 standing => return act(standing?),

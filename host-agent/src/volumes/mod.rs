@@ -9,6 +9,7 @@ mod content;
 mod guests;
 mod images;
 pub mod nfs;
+mod room;
 mod sys;
 mod tree;
 
@@ -37,7 +38,9 @@ const LINGER: Duration = Duration::from_secs(30);
 const LINGER_CHECK: Duration = Duration::from_secs(5);
 /// Each takes a thread.
 const CALLS_AT_ONCE: usize = 128;
-const CALLS_AT_ONCE_PER_VOLUME: usize = 16;
+const CALLS_AT_ONCE_PER_TEAM: usize = 16;
+/// So that a shared filesystem that hangs cannot take all of the host agent's threads.
+const IMAGE_TASKS_AT_ONCE: usize = 32;
 
 #[derive(Debug, thiserror::Error)]
 pub enum VolumeError {
@@ -47,6 +50,8 @@ pub enum VolumeError {
     Locked,
     #[error("the volume's image is not in this host's volume_dir, which all hosts must share")]
     Missing,
+    #[error("the disk under the volumes is nearly full")]
+    NoRoom,
     #[error("{action}: {source}")]
     Io {
         action: &'static str,
@@ -65,29 +70,36 @@ impl VolumeError {
 
 impl From<VolumeError> for Status {
     fn from(error: VolumeError) -> Self {
-        Self::unavailable(error.to_string())
+        match error {
+            VolumeError::NoRoom => Self::out_of_range(error.to_string()),
+            _ => Self::unavailable(error.to_string()),
+        }
     }
 }
 
-/// A volume that is mounted for calls on its content.
+/// A volume that stays on this host for as long as a call or a sandbox has this.
 struct Held {
     mount: OwnedFd,
-    calls: Arc<Semaphore>,
     last_used: Mutex<Instant>,
 }
 
 pub(crate) struct Volumes {
     images: Arc<Images>,
     held: Mutex<HashMap<VolumeId, Arc<Held>>>,
-    calls: Arc<Semaphore>,
+    calls: Semaphore,
+    team_calls: Mutex<HashMap<String, Arc<Semaphore>>>,
+    image_tasks: Arc<Semaphore>,
 }
 
 impl Volumes {
-    pub fn new(host: HostId, dir: PathBuf) -> Self {
+    pub fn new(host: HostId, dir: PathBuf, reserve_bytes: u64) -> Self {
+        let kept_free = reserve_bytes.saturating_mul(room::RESERVES_KEPT_FREE);
         Self {
-            images: Arc::new(Images::new(host, dir)),
+            images: Arc::new(Images::new(host, dir, kept_free)),
             held: Mutex::default(),
-            calls: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
+            calls: Semaphore::new(CALLS_AT_ONCE),
+            team_calls: Mutex::default(),
+            image_tasks: Arc::new(Semaphore::new(IMAGE_TASKS_AT_ONCE)),
         }
     }
 
@@ -95,6 +107,7 @@ impl Volumes {
     pub async fn keep_releasing(&self) {
         loop {
             sleep(LINGER_CHECK).await;
+            lock(&self.team_calls).retain(|_, calls| Arc::strong_count(calls) > 1);
             self.let_go(|_, held| lock(&held.last_used).elapsed() > LINGER)
                 .await;
         }
@@ -107,13 +120,12 @@ impl Volumes {
         }
         let held = Held {
             mount: self.on_images(move |it| it.mount(id, false)).await?,
-            calls: Arc::new(Semaphore::new(CALLS_AT_ONCE_PER_VOLUME)),
             last_used: Mutex::new(Instant::now()),
         };
         Ok(lock(&self.held).entry(id).or_insert(Arc::new(held)).clone())
     }
 
-    /// Closes the chosen mounts that no call is using.
+    /// Closes the chosen mounts that nothing is using.
     async fn let_go(&self, chosen: impl Fn(VolumeId, &Held) -> bool) {
         let idle =
             |id: &VolumeId, held: &mut Arc<Held>| Arc::strong_count(held) == 1 && chosen(*id, held);
@@ -129,7 +141,12 @@ impl Volumes {
         work: impl FnOnce(&Images) -> Result<T, VolumeError> + Send + 'static,
     ) -> Result<T, VolumeError> {
         let images = self.images.clone();
-        let outcome = spawn_blocking(move || work(&images)).await;
+        let turn = self.image_tasks.clone().acquire_owned().await;
+        let outcome = spawn_blocking(move || {
+            let _turn = turn;
+            work(&images)
+        })
+        .await;
         outcome.map_err(VolumeError::during("reach the volume's image"))?
     }
 }

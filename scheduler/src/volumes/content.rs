@@ -172,7 +172,7 @@ impl VolumeContent {
             let event = Event::new(kind, &self.actor, detail).with_outcome("allowed");
             self.scheduler.store().record(volume.team, &event).await?;
         }
-        self.scheduler.call_holder(volume.id, &path, call).await
+        self.scheduler.call_holder(volume, &path, call).await
     }
 }
 

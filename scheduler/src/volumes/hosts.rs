@@ -1,13 +1,14 @@
 //! Calls about a volume, to whichever host holds it.
 //!
-//! Nothing here records who that is: any host can tell, from the lock on the volume's image.
+//! Nothing here records who that is: it is the host of any running sandbox that mounts it, and
+//! otherwise any host can tell from the lock on its image.
 
 use std::time::Duration;
 
 use berth_model::HostId;
-use berth_model::volume::VolumeId;
+use berth_model::volume::{Volume, VolumeId};
 use berth_proto::host::volume_input::Input;
-use berth_proto::host::volume_open::Call;
+use berth_proto::host::volume_open::{Call, Destroy};
 use berth_proto::host::volume_output::Output;
 use berth_proto::host::{VolumeInput, VolumeOpen, VolumeOutput};
 use futures::{StreamExt, stream};
@@ -68,17 +69,27 @@ impl Scheduler {
 
     pub(super) async fn call_holder(
         &self,
-        id: VolumeId,
+        volume: &Volume,
         path: &str,
         call: Call,
     ) -> Result<Exchange, Error> {
+        let id = volume.id;
+        let open = VolumeOpen {
+            team: volume.team.to_string(),
+            path: path.to_owned(),
+            ..opening(id, call)
+        };
         // Every replica starts with the same host, which therefore usually has the volume.
         let mut hosts = self.0.fleet.live_hosts();
         hosts.sort_by_key(|host| host.0.as_u128() ^ id.0.as_u128());
+        // While its host agent restarts, a Firecracker sandbox holds no lock.
+        if let Some(host) = self.store().volume_in_use_on(volume.team, id).await? {
+            hosts = vec![host];
+        }
         let mut failure = unavailable("no host is ready");
         for _ in 0..MAX_HOPS {
             let Some(host) = hosts.pop() else { break };
-            match self.call_host(host, opening(id, path, call.clone())).await {
+            match self.call_host(host, open.clone()).await {
                 Ok(Reply::Taken(exchange)) => return Ok(*exchange),
                 Ok(Reply::HeldBy(holder)) => {
                     failure = unavailable("the volume keeps moving between hosts");
@@ -90,17 +101,29 @@ impl Scheduler {
         Err(failure)
     }
 
-    /// For a call on the image, which is done once a host has taken it.
-    pub(super) async fn ask_holder(&self, id: VolumeId, call: Call) -> Result<(), Error> {
-        self.call_holder(id, "", call).await.map(drop)
+    /// Every host is asked, since to one that cannot see the image it looks deleted already.
+    pub(super) async fn destroy_image(&self, id: VolumeId) -> Result<(), Error> {
+        let hosts = self.0.fleet.live_hosts();
+        if hosts.is_empty() {
+            return Err(unavailable("no host is ready"));
+        }
+        for &host in &hosts {
+            let destroy = opening(id, Call::Destroy(Destroy {}));
+            if let Reply::HeldBy(holder) = self.call_host(host, destroy).await?
+                && !hosts.contains(&holder)
+            {
+                return Err(unavailable("the volume's host is away"));
+            }
+        }
+        Ok(())
     }
 }
 
-pub(super) fn opening(id: VolumeId, path: &str, call: Call) -> VolumeOpen {
+pub(super) fn opening(id: VolumeId, call: Call) -> VolumeOpen {
     VolumeOpen {
         volume: id.to_string(),
-        path: path.to_owned(),
         call: Some(call),
+        ..VolumeOpen::default()
     }
 }
 

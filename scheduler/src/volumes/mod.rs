@@ -12,7 +12,7 @@ use berth_model::audit::Event;
 use berth_model::limits::{check_range, quoted};
 use berth_model::volume::{self, MAX_VOLUMES_PER_TEAM, Volume, VolumeId};
 use berth_model::{Caller, Permission};
-use berth_proto::host::volume_open::{Call, Destroy, Format};
+use berth_proto::host::volume_open::{Call, Format};
 use berth_store::{Place, Vault, VolumeInsertion, VolumeRemoval};
 use serde_json::json;
 
@@ -45,7 +45,7 @@ impl Scheduler {
             scheduler.claim_volume_name(&volume).await?;
             let format = Call::Format(Format { size_mib });
             let made = async {
-                scheduler.ask_holder(volume.id, format).await?;
+                scheduler.call_holder(&volume, "", format).await?;
                 match scheduler.store().publish_volume(&volume, &event).await? {
                     true => Ok(()),
                     false => Err(Error::internal(
@@ -118,7 +118,7 @@ impl Scheduler {
     /// What fails here is left to the sweep.
     async fn destroy_volume(&self, id: VolumeId) {
         let destroy = async {
-            self.ask_holder(id, Call::Destroy(Destroy {})).await?;
+            self.destroy_image(id).await?;
             Ok::<_, Error>(self.store().forget_volume(id).await?)
         };
         if let Err(error) = destroy.await {

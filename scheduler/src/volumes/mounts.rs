@@ -78,7 +78,11 @@ impl Scheduler {
         sandbox: &Sandbox,
     ) -> Result<Option<(String, HostId)>, Error> {
         for mount in &sandbox.settings.volumes {
-            let ask = |host, call| self.call_host(host, opening(mount.volume, "", call));
+            let in_use_on = self.store().volume_in_use_on(sandbox.team, mount.volume);
+            if let Some(host) = in_use_on.await?.filter(|host| *host != sandbox.host) {
+                return Ok(Some((quoted(&mount.name), host)));
+            }
+            let ask = |host, call| self.call_host(host, opening(mount.volume, call));
             let Reply::HeldBy(holder) = ask(sandbox.host, Call::Hold(Hold {})).await? else {
                 continue;
             };

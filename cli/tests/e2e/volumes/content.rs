@@ -92,6 +92,10 @@ async fn bad_requests_name_their_cause() {
         (mount_at("data").await, "must be absolute"),
         (mount_at("/proc/x").await, "/proc"),
         (mount_at("/etc/passwd").await, "/etc/passwd"),
+        (
+            mount_at("/var/run/berth").await,
+            "something else is mounted",
+        ),
         (volume.read("../x").await.unwrap_err(), "above the root"),
         (volume.read("absent").await.unwrap_err(), "was not found"),
         (volume.read("d").await.unwrap_err(), "not a regular file"),

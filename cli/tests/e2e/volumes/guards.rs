@@ -3,9 +3,11 @@
 use std::fs;
 
 use berth_sdk::{Command, FileAttributes};
+use nix::mount::{MntFlags, MsFlags, umount2};
+use tempfile::TempDir;
 
 use super::{mount, mounting, new_volume, refused, run, sandbox_with};
-use crate::harness::Berth;
+use crate::harness::{Berth, eventually};
 
 #[tokio::test]
 async fn root_neither_writes_to_a_read_only_mount_nor_passes_the_cap() {
@@ -118,4 +120,38 @@ for _ in range(1_000_000):
     assert_eq!(fs::read_to_string(&canary).unwrap(), "outside");
     assert_eq!(canary.metadata().unwrap().permissions(), mode);
     assert_eq!(outside.path().read_dir().unwrap().count(), 1);
+}
+
+#[tokio::test]
+async fn a_volume_that_fills_the_disk_ends_its_writer_and_nobody_else() {
+    /// A small disk for the volumes.
+    struct Disk(TempDir);
+    impl Drop for Disk {
+        fn drop(&mut self) {
+            umount2(self.0.path(), MntFlags::MNT_DETACH).ok();
+        }
+    }
+    let (disk, kind) = (Disk(tempfile::tempdir().unwrap()), Some("tmpfs"));
+    let root = disk.0.path();
+    nix::mount::mount(kind, root, kind, MsFlags::empty(), Some("size=160m")).unwrap();
+    let config = format!("[host]\ndisk_reserve_mib = 64\nvolume_dir = {root:?}");
+    let server = Berth::private(&config).await;
+    let client = server.client();
+    let greedy = client.create_volume("greedy", Some(1024)).await.unwrap();
+    let modest = new_volume(&server, "modest").await;
+    let writer = sandbox_with(&server, &greedy).await;
+    let bystander = sandbox_with(&server, &modest).await;
+
+    let fill = "for n in {1..60}; do dd if=/dev/zero of=/data/$n bs=2M count=1 conv=fsync; sleep 0.1; done";
+    let error = writer.exec(Command::shell(fill)).await.unwrap_err();
+    assert!(error.to_string().contains("went on growing"), "{error}");
+    run(&bystander, "echo fine > /data/file && sync").await;
+    for error in [
+        modest.write("more", "text").await.unwrap_err(),
+        client.create_volume("another", None).await.unwrap_err(),
+    ] {
+        assert_eq!(error.code(), Some("disk_full"), "{error}");
+    }
+    eventually("the delete", async || greedy.delete().await.ok()).await;
+    eventually("room", async || modest.write("more", "text").await.ok()).await;
 }

@@ -1,6 +1,7 @@
 //! Hosts that see one volume root.
 
 use std::fs;
+use std::process::Command;
 
 use berth_host_agent::volumes::{Images, VolumeError};
 use berth_model::HostId;
@@ -21,7 +22,7 @@ pub fn is_attached(id: &str) -> bool {
 async fn one_host_at_a_time_has_a_volume_and_the_others_learn_which() {
     let root = tempfile::tempdir().unwrap();
     let (id, first_id) = (VolumeId::random(), HostId::random());
-    let host = |id| Images::new(id, root.path().into());
+    let host = |id| Images::new(id, root.path().into(), 0);
     let (first, second) = (host(first_id), host(HostId::random()));
     first.format(id, 16).unwrap();
     let mounted = Dir::from(first.mount(id, false).unwrap());
@@ -40,4 +41,24 @@ async fn one_host_at_a_time_has_a_volume_and_the_others_learn_which() {
     assert_eq!(Dir::from(taken).read("file").unwrap(), b"first");
     second.destroy(id).unwrap();
     assert!(matches!(first.mount(id, false), Err(VolumeError::Missing)));
+}
+
+#[test]
+fn an_image_that_has_met_errors_is_checked_before_it_is_mounted() {
+    let root = tempfile::tempdir().unwrap();
+    let (id, images) = (
+        VolumeId::random(),
+        Images::new(HostId::random(), root.path().into(), 0),
+    );
+    images.format(id, 16).unwrap();
+    let image = root.path().join(format!("{id}.ext4"));
+    let debugfs = |request| {
+        let mut command = Command::new("flock");
+        command.arg(&image).args(["debugfs", "-w", "-R", request]);
+        String::from_utf8(command.arg(&image).output().unwrap().stdout).unwrap()
+    };
+    debugfs("ssv state 3");
+    assert!(debugfs("stats -h").contains("with errors"));
+    drop(images.mount(id, false).unwrap());
+    assert!(!debugfs("stats -h").contains("with errors"));
 }

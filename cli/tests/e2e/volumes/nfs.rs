@@ -27,7 +27,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
-        let images = Images::new(HostId::random(), root.path().into());
+        let images = Images::new(HostId::random(), root.path().into(), 0);
         let volumes = [VolumeId::random(), VolumeId::random()];
         volumes
             .iter()
@@ -71,6 +71,7 @@ async fn files_keep_their_owners_and_links_and_handles_last_through_a_restart() 
         ..with_mode(0o640)
     };
     client.set(&file, dated).unwrap();
+    client.create_once(&root, "lock", 1).unwrap();
     let names: BTreeSet<_> = (0..50).map(|number| format!("name {number}")).collect();
     for name in &names {
         client.symlink(&dir, name, "file").unwrap();
@@ -83,6 +84,11 @@ async fn files_keep_their_owners_and_links_and_handles_last_through_a_restart() 
     assert_eq!(found, (1234, 0o640, 2, 0));
     assert_eq!(client.read(&file).unwrap(), b"content");
     assert_ne!(client.write(&file, 7, b"!").unwrap().verf, verifier);
+    client.create_once(&root, "lock", 1).unwrap();
+    assert_eq!(
+        client.create_once(&root, "lock", 2).err(),
+        Some(NFS3ERR_EXIST)
+    );
     let listed = client.list(&dir);
     assert_eq!(listed.len(), names.len() + [".", "..", "file"].len());
     let is_named = |entry: &&entryplus3| entry.name.as_ref() == b"name 7";
@@ -160,6 +166,13 @@ async fn the_server_is_confined_and_hangs_up_on_strangers_and_endless_records() 
     }
     assert_eq!(fs::read_dir(format!("{process}/root")).unwrap().count(), 0);
 
+    for descriptor in fs::read_dir(format!("{process}/fd")).unwrap() {
+        let target = descriptor.unwrap().path().read_link().unwrap();
+        assert!(
+            target.is_relative() || target == Path::new("/"),
+            "{target:?}"
+        );
+    }
     let from_any_port = TcpStream::connect(rig.listener.local_addr().unwrap());
     assert!(NfsClient::over(from_any_port.unwrap()).is_hung_up());
     let mut greedy = rig.connect();

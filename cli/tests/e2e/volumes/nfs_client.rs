@@ -138,6 +138,14 @@ impl NfsClient {
         self.make(NFSPROC3_CREATE, CREATE3args { where_, how })
     }
 
+    pub fn create_once(&mut self, dir: &nfs_fh3, name: &str, verifier: u8) -> Outcome<nfs_fh3> {
+        let (where_, how) = (
+            at(dir, name),
+            createhow3::EXCLUSIVE(createverf3([verifier; 8])),
+        );
+        self.make(NFSPROC3_CREATE, CREATE3args { where_, how })
+    }
+
     pub fn mkdir(&mut self, dir: &nfs_fh3, name: &str) -> Outcome<nfs_fh3> {
         let (where_, attributes) = (at(dir, name), with_mode(0o755));
         self.make(NFSPROC3_MKDIR, MKDIR3args { where_, attributes })

@@ -27,6 +27,7 @@ impl Session<'_> {
         }
         self.check_attributes(&node, &call.new_attributes)?;
         set_attributes(&node, &call.new_attributes)?;
+        node.sync()?;
         let obj_wcc = node.change();
         Ok(SETATTR3resok { obj_wcc })
     }
@@ -64,7 +65,7 @@ impl Session<'_> {
 
     pub fn commit(&self, call: COMMIT3args) -> Result<COMMIT3resok> {
         let node = self.exports.find(&call.file)?;
-        node.open(OFlag::O_RDONLY)?.sync_all()?;
+        node.sync()?;
         Ok(COMMIT3resok {
             file_wcc: node.change(),
             verf: self.exports.verifier,
@@ -72,32 +73,38 @@ impl Session<'_> {
     }
 
     pub fn create(&self, call: CREATE3args) -> Result<CREATE3resok> {
-        let (wanted, may_exist) = match call.how {
-            createhow3::UNCHECKED(wanted) => (wanted, true),
-            createhow3::GUARDED(wanted) => (wanted, false),
-            // Its attributes follow in a call of their own.
-            createhow3::EXCLUSIVE(_) => (sattr3::default(), false),
+        let wanted = match &call.how {
+            createhow3::UNCHECKED(wanted) | createhow3::GUARDED(wanted) => wanted.clone(),
+            // Its real attributes follow in a call of their own.
+            createhow3::EXCLUSIVE(verifier) => sattr3 {
+                mtime: set_mtime::SET_TO_CLIENT_TIME(as_time(verifier)),
+                ..sattr3::default()
+            },
         };
         let made = self.make(&call.where_, &wanted, |dir, name| {
             let flags = OFlag::O_CREAT | OFlag::O_EXCL | OFlag::O_WRONLY;
             openat(&dir.place, name, flags, Mode::S_IRUSR | Mode::S_IWUSR).map(drop)
         });
         match made {
-            Err(Fault(nfsstat3::NFS3ERR_EXIST)) if may_exist => {
-                self.reopen(&call.where_, wanted.size)
-            }
+            Err(Fault(nfsstat3::NFS3ERR_EXIST)) => self.reopen(&call),
             made => made,
         }
     }
 
-    /// Another sandbox made the file first. It keeps its owner and mode.
-    fn reopen(&self, place: &diropargs3, size: set_size3) -> Result<CREATE3resok> {
-        let dir = self.exports.find(&place.dir)?;
-        let file = dir.child(name(&place.name)?)?;
+    /// Another sandbox made the file first, or this call is a repeat. It keeps its owner and mode.
+    fn reopen(&self, call: &CREATE3args) -> Result<CREATE3resok> {
+        let dir = self.exports.find(&call.where_.dir)?;
+        let file = dir.child(name(&call.where_.name)?)?;
         allow(file.metadata.is_file(), Errno::EEXIST)?;
-        if let Some(size) = given(size) {
-            self.user.require(WRITE, &file.metadata)?;
-            file.open(OFlag::O_WRONLY)?.set_len(size)?;
+        match &call.how {
+            createhow3::UNCHECKED(wanted) => {
+                if let Some(size) = given(wanted.size) {
+                    self.user.require(WRITE, &file.metadata)?;
+                    file.open(OFlag::O_WRONLY)?.set_len(size)?;
+                }
+            }
+            createhow3::EXCLUSIVE(verifier) if file.attributes()?.mtime == as_time(verifier) => {}
+            _ => return Err(Errno::EEXIST.into()),
         }
         made(&dir, &file)
     }
@@ -154,6 +161,7 @@ impl Session<'_> {
         let (dir, name) = (self.exports.find(&place.dir)?, name(&place.name)?);
         (self.user).require_to_unlink(&dir.metadata, &dir.child(name)?.metadata)?;
         unlinkat(&dir.place, name, kind)?;
+        dir.sync()?;
         Ok(dir.change())
     }
 
@@ -166,6 +174,8 @@ impl Session<'_> {
             Err(_) => self.user.require(WRITE | EXECUTE, &to.metadata)?,
         }
         renameat(&from.place, old, &to.place, new)?;
+        from.sync()?;
+        to.sync()?;
         Ok(RENAME3resok {
             fromdir_wcc: from.change(),
             todir_wcc: to.change(),
@@ -177,6 +187,7 @@ impl Session<'_> {
         let (dir, name) = (self.exports.find(&call.link.dir)?, name(&call.link.name)?);
         self.user.require(WRITE | EXECUTE, &dir.metadata)?;
         linkat(&file.place, "", &dir.place, name, AtFlags::AT_EMPTY_PATH)?;
+        dir.sync()?;
         Ok(LINK3resok {
             file_attributes: file.after(),
             linkdir_wcc: dir.change(),
@@ -184,7 +195,18 @@ impl Session<'_> {
     }
 }
 
+/// Kept as the new file's time, so that a create which is sent again knows its own file.
+fn as_time(verifier: &createverf3) -> nfstime3 {
+    let [a, b, c, d, rest @ ..] = verifier.0;
+    nfstime3 {
+        seconds: u32::from_be_bytes([a, b, c, d]),
+        nseconds: u32::from_be_bytes(rest) % 1_000_000_000,
+    }
+}
+
 fn made(dir: &Node, node: &Node) -> Result<CREATE3resok> {
+    node.sync()?;
+    dir.sync()?;
     Ok(CREATE3resok {
         obj: Nfs3Option::Some(node.handle()?),
         obj_attributes: node.after(),

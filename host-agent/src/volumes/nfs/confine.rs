@@ -44,7 +44,7 @@ const SYSTEM_CALLS: &[libc::c_long] = &[
     // Connections.
     libc::SYS_accept4, libc::SYS_recvfrom, libc::SYS_sendto, libc::SYS_setsockopt,
     // Files.
-    libc::SYS_close, libc::SYS_fchmod, libc::SYS_fchownat, libc::SYS_fcntl, libc::SYS_fstat,
+    libc::SYS_close, libc::SYS_fchmod, libc::SYS_fchownat, libc::SYS_syncfs, libc::SYS_fstat,
     libc::SYS_fstatfs, libc::SYS_fsync, libc::SYS_ftruncate, libc::SYS_getdents64,
     libc::SYS_linkat, libc::SYS_lseek, libc::SYS_mkdirat, libc::SYS_name_to_handle_at,
     libc::SYS_newfstatat, libc::SYS_openat, libc::SYS_pread64, libc::SYS_pwrite64,
@@ -93,13 +93,18 @@ fn become_user() -> Result<(), Failure> {
 }
 
 fn restrict_system_calls() -> Result<(), Failure> {
-    let first_argument = |comparison, value| {
-        let condition = SeccompCondition::new(0, SeccompCmpArgLen::Dword, comparison, value)?;
-        SeccompRule::new(vec![condition]).map(|rule| vec![rule])
+    let argument = |index, comparison, value| {
+        let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
+        SeccompRule::new(vec![condition])
     };
+    let first_argument = |comparison, value| argument(0, comparison, value).map(|rule| vec![rule]);
+    let [copy, flags] = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD]
+        .map(|command| argument(1, SeccompCmpOp::Eq, command.cast_unsigned().into()));
     let thread = u64::try_from(libc::CLONE_THREAD)?;
     let mut rules: BTreeMap<_, _> = SYSTEM_CALLS.iter().map(|call| (*call, vec![])).collect();
     rules.extend([
+        // Its other commands can send signals.
+        (libc::SYS_fcntl, vec![copy?, flags?]),
         (
             libc::SYS_clone,
             first_argument(SeccompCmpOp::MaskedEq(thread), thread)?,

@@ -47,7 +47,8 @@ pub fn spawn(berth: &Path, listener: &TcpListener, mounts: Vec<OwnedFd>) -> io::
     command.arg0("berth").arg(COMMAND).env_clear();
     command.env(MOUNTS_VARIABLE, Vec::from_iter(numbers).join(" "));
     command.stdin(OwnedFd::from(listener.try_clone()?));
-    command.stdout(Stdio::null()).stderr(Stdio::piped());
+    // With `/dev/null` open, its capabilities would reach the host's `/dev`.
+    command.stdout(Stdio::piped()).stderr(Stdio::piped());
     process::detach(&mut command);
     let hand_over = move || {
         let keep = |mount| fcntl(mount, FcntlArg::F_SETFD(FdFlag::empty())).map(drop);

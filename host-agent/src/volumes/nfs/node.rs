@@ -16,14 +16,15 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, openat};
 use nix::sys::stat::Mode;
 use nix::sys::time::TimeSpec;
+use nix::unistd::syncfs;
 
 use crate::volumes::content::PERMISSION_BITS;
+use crate::volumes::images::BLOCK_BYTES;
 use crate::volumes::sys::owned;
 
 /// ext4's handles: an inode's number and its generation.
 const HANDLE_BYTES: u32 = 8;
 const HANDLE_KIND: i32 = 1;
-const BLOCK_BYTES: u64 = 512;
 
 pub struct Fault(pub nfsstat3);
 
@@ -150,6 +151,14 @@ impl<'a> Node<'a> {
     pub fn open(&self, flags: OFlag) -> Result<File> {
         let flags = flags | OFlag::O_NONBLOCK | OFlag::O_NOFOLLOW;
         self.kernel_handle()?.open(self.volume, flags)
+    }
+
+    /// Clients take every change but a write as being on the disk once it is answered.
+    pub fn sync(&self) -> Result<()> {
+        match self.metadata.is_symlink() {
+            true => Ok(syncfs(self.volume)?),
+            false => Ok(self.open(OFlag::O_RDONLY)?.sync_all()?),
+        }
     }
 
     pub fn handle(&self) -> Result<nfs_fh3> {
