@@ -7,7 +7,7 @@ RELEASE_BUILD := $(TARGET_DIR)/release/berth
 # Tests start sandboxes, so they run as root, while the build does not.
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
-.PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra \
+.PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra test-fleet fleet \
 	test-templates package test-package test-nomad python-packages sqlx setup setup-tests
 .NOTPARALLEL:
 
@@ -55,6 +55,15 @@ test-package: $(BERTH) python-packages
 test-nomad: $(BERTH) python-packages
 	@infra/setup.sh --deployment
 	$(SUDO) infra/test-nomad.sh $(BERTH)
+
+# Two replicas and three hosts in network namespaces: moves, partitions, outages and restarts.
+test-fleet: setup-tests
+	cargo test --locked --workspace --test e2e $(AS_ROOT) -- --ignored fleet::
+
+# Starts that fleet and prints its export lines.
+fleet: setup-tests
+	cargo build --locked --workspace
+	exec $(SUDO) $(TARGET_DIR)/debug/berth-test-fleet $(ARGS)
 
 # Benchmarks and flags go in ARGS: make bench ARGS='create --samples 100'
 bench: setup

@@ -11,9 +11,10 @@ use std::time::Duration;
 use berth_proto::guest::frame::Body;
 use berth_proto::guest::request::Call;
 use berth_proto::guest::{
-    Dial, Entry, ErrorCode, Frame, GetEnvironment, ListProcesses, Process, ReadFile, Request,
-    Selector, SendInput,
+    Dial, Entry, ErrorCode, FileEvent, Frame, GetEnvironment, ListProcesses, Process, ReadFile,
+    Request, Selector, SendInput,
 };
+use berth_proto::host::WatcherResponse;
 use berth_proto::wire::CHUNK_BYTES;
 use berth_scheduler::{ErrorKind, GuestFrames, GuestSender, Route, Scheduler};
 use bytes::Bytes;
@@ -159,6 +160,24 @@ impl Guest {
         Ok(answers)
     }
 
+    /// Starts a watch whose events wait on the host, and gives its ID.
+    pub async fn create_watcher(&self, watch: Call) -> Result<String, GuestError> {
+        let (user, call) = (self.user.clone(), Some(watch));
+        let created =
+            self.scheduler
+                .create_watcher(&self.route, &self.actor, Request { user, call });
+        Ok(unless_refused(created.await?)?.watcher)
+    }
+
+    pub async fn watcher_events(&self, id: &str) -> Result<Vec<FileEvent>, GuestError> {
+        let polled = self.scheduler.poll_watcher(&self.route, id, false).await?;
+        Ok(unless_refused(polled)?.events)
+    }
+
+    pub async fn remove_watcher(&self, id: &str) -> Result<(), GuestError> {
+        unless_refused(self.scheduler.poll_watcher(&self.route, id, true).await?).map(drop)
+    }
+
     /// Connects to a port in the guest. Dropping the connection ends the call.
     pub async fn dial(
         &self,
@@ -280,10 +299,7 @@ impl Stream for Answers {
             Some(Ok(frame)) => match frame.body {
                 None => Some(Err(GuestError::Unexpected)),
                 Some(Body::End(_)) => None,
-                Some(Body::Error(error)) => Some(Err(GuestError::Guest {
-                    code: error.code(),
-                    message: error.message.chars().take(MAX_ERROR_CHARS).collect(),
-                })),
+                Some(Body::Error(error)) => Some(Err(refusal(&error))),
                 Some(body) => Some(Ok(body)),
             },
         };
@@ -293,11 +309,10 @@ impl Stream for Answers {
 }
 
 /// About what an answer takes in memory. An empty string is 2 bytes on the wire and far more here.
-pub(crate) fn bytes_held(answer: &Body) -> usize {
+fn bytes_held(answer: &Body) -> usize {
     let pairs = |entry: &Entry| entry.metadata.len();
     let items = match answer {
         Body::Entry(entry) => pairs(entry),
-        Body::FileEvent(event) => event.entry.as_ref().map_or(0, pairs),
         Body::Environment(environment) => environment.env.len(),
         Body::Process(process) => {
             let command = process.command.as_ref();
@@ -306,6 +321,20 @@ pub(crate) fn bytes_held(answer: &Body) -> usize {
         _ => 0,
     };
     answer.encoded_len() + items * size_of::<(String, String)>()
+}
+
+fn refusal(error: &berth_proto::guest::Error) -> GuestError {
+    GuestError::Guest {
+        code: error.code(),
+        message: error.message.chars().take(MAX_ERROR_CHARS).collect(),
+    }
+}
+
+fn unless_refused(answer: WatcherResponse) -> Result<WatcherResponse, GuestError> {
+    match &answer.error {
+        Some(error) => Err(refusal(error)),
+        None => Ok(answer),
+    }
 }
 
 fn as_entry(body: Body) -> Option<Entry> {

@@ -49,7 +49,7 @@ pub async fn serve(
     config: ApiConfig,
     shutdown: CancellationToken,
 ) -> io::Result<()> {
-    let envd = e2b::envd::router(scheduler.clone(), &config, shutdown.clone());
+    let envd = e2b::envd::router(scheduler.clone(), &config);
     let control = control_plane(&scheduler, &config, &shutdown)?;
     let control = control.route(e2b::FILES_PATH, any_service(envd.clone()));
     let acceptor = config.tls.as_ref().map(Tls::acceptor);

@@ -12,7 +12,7 @@ mod events;
 mod outbound;
 mod parent;
 
-pub use authority::{Authority, AuthorityError};
+pub use authority::{Authority, Intermediate};
 pub use child::confine::drop_privileges;
 pub use child::run_child;
 pub use config::{EgressConfig, GatewayConfig, UpstreamProxy};

@@ -1,4 +1,6 @@
 //! Takes over the sandboxes that an earlier host agent left running, and removes everything else.
+//!
+//! They are frozen here, and thaw once the control plane has checked their generations.
 
 use std::io;
 use std::sync::Arc;
@@ -71,7 +73,7 @@ async fn reach(host: &Host, spec: &MachineSpec) -> Result<Option<Arc<dyn Machine
         let attempt = async {
             let machine = host.machines.driver.adopt(spec).await?;
             if let Some(machine) = &machine {
-                machine.thaw().await?;
+                machine.freeze().await?;
             }
             Ok::<_, DriverError>(machine)
         };

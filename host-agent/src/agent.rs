@@ -7,26 +7,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_gateway::{Authority, AuthorityError, Gateway, GatewayConfig, GatewayError};
-use berth_model::{HostId, Isolation};
+use berth_gateway::{Authority, Gateway, GatewayConfig, GatewayError};
+use berth_model::{HostId, Isolation, MalformedJoinToken};
 use berth_proto::host::host_server::HostServer;
 use berth_proto::host::{AuditEvent, HostReport, ShipAuditRequest};
-use berth_proto::transport;
-use tokio::net::UnixListener;
+use berth_proto::transport::{self, Listener};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
-use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::control::Control;
 use crate::disk_guard::DiskGuard;
 use crate::driver::{self, DriverContext, DriverError};
 use crate::egress::{Egress, GatewayEvents};
 use crate::host::Host;
 use crate::image::{ImageError, Progress};
 use crate::journal::Journal;
+use crate::lease::Lease;
+use crate::link::Link;
 use crate::machines::{MachineError, Machines};
 use crate::pool::{BASE_TEMPLATE, Pools};
 use crate::pull::Puller;
@@ -48,7 +47,13 @@ pub enum HostError {
     #[error(transparent)]
     Image(#[from] ImageError),
     #[error(transparent)]
-    Authority(#[from] AuthorityError),
+    JoinToken(#[from] MalformedJoinToken),
+    #[error("{0}")]
+    Membership(String),
+    #[error("make or read a key: {0}")]
+    Key(#[from] rcgen::Error),
+    #[error("cannot listen on {0}; choose another address with --listen")]
+    Listen(std::net::SocketAddr, #[source] io::Error),
     #[error(transparent)]
     Gateway(#[from] GatewayError),
     #[error("a test sandbox could not be started: {0}; `berth doctor` may show why")]
@@ -59,6 +64,12 @@ pub enum HostError {
     OtherIsolation(Isolation),
     #[error("set up the host agent's files: {0}")]
     Io(#[from] io::Error),
+}
+
+impl From<tonic::Status> for HostError {
+    fn from(status: tonic::Status) -> Self {
+        Self::Membership(crate::control::cause(&status))
+    }
 }
 
 pub struct HostAgent {
@@ -74,6 +85,7 @@ impl HostAgent {
         let records = Records::open(&records_dir(&config))?;
         let leftovers = records.leftovers()?;
         let choice = choice(config.settings.isolation, &leftovers)?;
+        let link = Link::open(&config).await?;
         let context = driver_context(&config)?;
         let base = config.settings.base(Progress::Stderr).await?;
         let (driver, isolation_reason) = driver::select(
@@ -84,14 +96,9 @@ impl HostAgent {
         )
         .await?;
         let isolation = driver.isolation();
-        let socket = config.run_dir.join("host.sock");
-        let report = HostReport {
+        let mut report = HostReport {
             host: config.id.to_string(),
-            name: nix::unistd::gethostname()
-                .map_err(io::Error::from)?
-                .display()
-                .to_string(),
-            address: transport::unix_address(&socket),
+            name: link.name.clone(),
             isolation: isolation.to_string(),
             runtime_version: driver.runtime_version().into(),
             templates: vec![BASE_TEMPLATE.into()],
@@ -99,18 +106,24 @@ impl HostAgent {
             ..HostReport::default()
         };
 
-        let authority = Authority::load_or_create(&config.state_dir.join("authority"))?;
         let machines = Arc::new(Machines {
             driver,
             records,
-            trust_root_pem: authority.root_pem().into(),
+            trust_root_pem: link.root_pem.clone(),
             patience: Duration::from_secs(config.settings.ready_timeout_seconds),
             tasks: TaskTracker::new(),
         });
         let changed = Arc::new(Notify::new());
         let seeds_dir = config.state_dir.join("seeds");
         let root = Root::built_in(&base.path, &base.digest);
-        let storage = Arc::new(Storage::open(&config, root, machines.clone())?);
+        let control = link.control.clone();
+        let storage = Arc::new(Storage::open(
+            &config,
+            control.clone(),
+            root,
+            machines.clone(),
+        )?);
+        report.platform = storage.platform();
         let pools = Pools::open(
             machines.clone(),
             storage.clone(),
@@ -124,13 +137,16 @@ impl HostAgent {
             .map_or_else(machine_memory_mib, Ok)?;
         let registry = Registry::new(config.settings.max_sandboxes, memory_mib, changed.clone());
         let registry = Arc::new(registry);
-        let control = Control::new(&config.control_address)?;
         let events = GatewayEvents {
             host: config.id,
             control: control.clone(),
             registry: registry.clone(),
         };
-        let gateway = Gateway::start(gateway_config(&config, authority), Arc::new(events)).await?;
+        let gateway = Gateway::start(
+            gateway_config(&config, link.authority.clone()),
+            Arc::new(events),
+        )
+        .await?;
         let disk = DiskGuard::new(&config.state_dir, config.settings.disk_reserve_mib)?;
         let volume_dir = config.settings.volume_dir(&config.state_dir);
         let volumes = Volumes::new(config.id, volume_dir, disk.reserve_bytes());
@@ -141,6 +157,7 @@ impl HostAgent {
             egress: Egress(gateway),
             journal: Arc::new(Journal::open(&config.state_dir.join("journal"))?),
             volumes,
+            lease: Lease::new(changed.clone()),
             machines,
             pools,
             puller: Puller::new(&config)?,
@@ -150,12 +167,13 @@ impl HostAgent {
         });
 
         adoption::adopt_all(&host, leftovers).await;
-        let listener = transport::listen(&socket)?;
+        let (listener, address) = link.listen(&config).await?;
+        report.address = address;
         Ok(Self {
             id: config.id,
             isolation,
             isolation_reason,
-            task: tokio::spawn(run(host, listener, report, changed)),
+            task: tokio::spawn(run(host, link, listener, report, changed)),
         })
     }
 
@@ -197,7 +215,13 @@ pub async fn remove_all(config: &HostConfig) -> Result<(), HostError> {
     Ok(())
 }
 
-async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, changed: Arc<Notify>) {
+async fn run(
+    host: Arc<Host>,
+    link: Link,
+    listener: Listener,
+    report: HostReport,
+    changed: Arc<Notify>,
+) {
     let ship = |events: Vec<AuditEvent>| async {
         let request = ShipAuditRequest {
             host: host.id.to_string(),
@@ -211,12 +235,13 @@ async fn run(host: Arc<Host>, listener: UnixListener, report: HostReport, change
     let serve = transport::server()
         .layer(berth_telemetry::TraceCalls)
         .add_service(HostServer::new(Service(host.clone())))
-        .serve_with_incoming(UnixListenerStream::new(listener));
+        .serve_with_incoming(listener.incoming());
     let work = async {
         tokio::select! {
             () = host.shutdown.cancelled() => {}
             outcome = serve => tracing::error!(?outcome, "the host agent stopped serving"),
             () = reporter::keep_reporting(&host, report, &changed) => {}
+            () = link.keep_renewed() => {}
             () = host.disk.keep_watch(&host.registry) => {}
             () = metrics::keep_measuring(&host) => {}
             () = host.volumes.keep_releasing() => {}

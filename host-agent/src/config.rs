@@ -1,17 +1,20 @@
-//! What the operator and `berth up` tell a host agent.
+//! What the operator and `berth up` or `berth host` tell a host agent.
 
+use std::io;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use berth_gateway::EgressConfig;
-use berth_model::HostId;
+use berth_model::{HostId, JoinToken};
 use object_store::ObjectStore;
 use serde::Deserialize;
 
+use crate::HostError;
 use crate::driver::firecracker::FirecrackerConfig;
 use crate::image::{self, BaseImage, ImageError, Progress};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct HostConfig {
     pub id: HostId,
     /// Eight characters of `[a-z0-9]`, in the name of every namespace, cgroup and socket.
@@ -20,11 +23,49 @@ pub struct HostConfig {
     pub state_dir: PathBuf,
     /// A short path for sockets, open to root alone.
     pub run_dir: PathBuf,
-    /// Where the control plane serves `Control`, as `unix:PATH`.
-    pub control_address: String,
+    pub link: ControlLink,
     pub objects: Arc<dyn ObjectStore>,
     pub egress: EgressConfig,
     pub settings: HostSettings,
+}
+
+#[derive(Clone)]
+pub enum ControlLink {
+    /// Where the control plane on this machine serves `Control`, as `unix:PATH`.
+    Local(String),
+    Fleet(FleetLink),
+}
+
+#[derive(Clone)]
+pub struct FleetLink {
+    /// The replicas, each as `HOST:PORT`. There is at least one.
+    pub servers: Vec<String>,
+    pub listen: SocketAddr,
+    pub advertise: Option<String>,
+    pub name: Option<String>,
+    pub join_token: Option<String>,
+    pub join_token_file: Option<PathBuf>,
+}
+
+impl FleetLink {
+    pub(crate) fn name(&self) -> io::Result<String> {
+        self.name.clone().map_or_else(crate::link::hostname, Ok)
+    }
+
+    /// The file may be gone once the host has joined, so it is read only when needed.
+    pub(crate) fn join_token(&self) -> Result<Option<JoinToken>, HostError> {
+        let text = match (&self.join_token, &self.join_token_file) {
+            (Some(text), _) => text.clone(),
+            (None, Some(path)) => std::fs::read_to_string(path).map_err(|error| {
+                HostError::Membership(format!(
+                    "cannot read the join token in {}: {error}",
+                    path.display()
+                ))
+            })?,
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(text.parse()?))
+    }
 }
 
 /// The `[host]` table of the operator's configuration.

@@ -9,6 +9,7 @@ use crate::control::Control;
 use crate::disk_guard::DiskGuard;
 use crate::egress::Egress;
 use crate::journal::Journal;
+use crate::lease::Lease;
 use crate::machines::Machines;
 use crate::pool::Pools;
 use crate::pull::Puller;
@@ -22,6 +23,7 @@ pub struct Host {
     pub disk: DiskGuard,
     pub egress: Egress,
     pub journal: Arc<Journal>,
+    pub lease: Lease,
     pub machines: Arc<Machines>,
     pub pools: Pools,
     pub puller: Puller,

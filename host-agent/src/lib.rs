@@ -14,7 +14,10 @@ pub mod guest;
 mod host;
 pub mod image;
 mod journal;
+mod lease;
+mod link;
 mod machines;
+mod membership;
 mod metrics;
 mod pool;
 mod pull;
@@ -31,7 +34,7 @@ pub mod volumes;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use agent::{HostAgent, HostError, install_guest_agent, remove_all};
-pub use config::{HostConfig, HostSettings, IsolationChoice};
+pub use config::{ControlLink, FleetLink, HostConfig, HostSettings, IsolationChoice};
 pub use pull::run_unpacker;
 
 /// The static executable that is PID 1 in every sandbox.

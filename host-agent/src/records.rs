@@ -43,6 +43,8 @@ pub struct SandboxRecord {
     pub root_denied: bool,
     #[serde(default)]
     pub volumes: Vec<VolumeMount>,
+    #[serde(default)]
+    pub audit_grant: Vec<u8>,
 }
 
 /// A record that cannot be read is missing here, so its machine is removed and not adopted.

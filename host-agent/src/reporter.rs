@@ -4,8 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use berth_proto::host::{HostOrders, HostReport, PoolLevel};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use crate::control::cause;
 use crate::host::Host;
 use crate::metrics::LAST_REPORT;
 use crate::pool::Origin;
@@ -18,6 +19,7 @@ const GATHER_DELAY: Duration = Duration::from_millis(100);
 pub async fn keep_reporting(host: &Host, constant: HostReport, changed: &Notify) {
     let mut failing = false;
     loop {
+        let asked = Instant::now();
         let inventory = host.registry.inventory();
         let level = |(origin, count): (Origin, usize)| PoolLevel {
             origin: Some(origin.into()),
@@ -28,18 +30,25 @@ pub async fn keep_reporting(host: &Host, constant: HostReport, changed: &Notify)
             running: inventory.running,
             ended: inventory.ended.clone(),
             pools: host.pools.levels().into_iter().map(level).collect(),
+            cached: host.storage.recent(),
             ..constant.clone()
         };
         match host.control.report(report).await {
             Ok(orders) => {
-                failing = false;
+                if std::mem::take(&mut failing) {
+                    tracing::info!("reporting to the control plane again");
+                }
                 LAST_REPORT.set_time([], SystemTime::now());
                 host.registry.mark_reported(&inventory.ended);
+                let lease_ms = orders.lease_ms;
                 obey(host, orders);
+                host.lease.renew(asked, lease_ms);
             }
             Err(error) => {
+                host.control.fail_over();
                 if !std::mem::replace(&mut failing, true) {
-                    tracing::warn!(%error, "cannot report to the control plane");
+                    tracing::warn!(cause = cause(&error), "cannot report to the control plane");
+                    continue;
                 }
             }
         }

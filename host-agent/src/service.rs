@@ -7,10 +7,11 @@ use berth_model::IdError;
 use berth_proto::guest::Frame;
 use berth_proto::host::make_image_request::Material as Asked;
 use berth_proto::host::{
-    GuestInput, ImageProgress, ImageSource, KillRequest, KillResponse, LogsRequest, LogsResponse,
-    MakeImageRequest, MetricsRequest, MetricsResponse, ResolvedImage, SetDeadlineRequest,
-    SetDeadlineResponse, SetRulesRequest, SetRulesResponse, SnapshotRequest, SnapshotResponse,
-    StartRequest, StartResponse, ThawRequest, ThawResponse, VolumeInput, VolumeOutput, host_server,
+    GuestInput, GuestOpen, ImageProgress, ImageSource, KillRequest, KillResponse, LogsRequest,
+    LogsResponse, MakeImageRequest, MetricsRequest, MetricsResponse, PollWatcherRequest,
+    ResolvedImage, SetDeadlineRequest, SetDeadlineResponse, SetRulesRequest, SetRulesResponse,
+    SnapshotRequest, SnapshotResponse, StartRequest, StartResponse, ThawRequest, ThawResponse,
+    VolumeInput, VolumeOutput, WatcherResponse, host_server,
 };
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -32,10 +33,16 @@ impl host_server::Host for Service {
     async fn start(&self, request: Request<StartRequest>) -> Answer<StartResponse> {
         let (host, request) = (&self.0, request.into_inner());
         let memory_use = request.memory();
+        // A refusal means that it does not run here, so a repeat is never refused.
+        if let Ok(earlier) = host.registry.find(request.sandbox.as_ref()) {
+            let path = earlier.running().await?.1.into();
+            return Ok(Response::new(StartResponse { path }));
+        }
         let origin = Origin::try_from(request.origin.unwrap_or_default())?;
         if host.shutdown.is_cancelled() {
             return Err(Status::unavailable("the host agent is stopping"));
         }
+        host.lease.require().await?;
         host.disk.check()?;
         let rules = Rules::try_from(request.rules.unwrap_or_default())?;
         let reference = request.sandbox.unwrap_or_default();
@@ -50,6 +57,7 @@ impl host_server::Host for Service {
             default_workdir: request.default_workdir,
             root_denied: rules.policy.root_denied(),
             volumes: volumes::parse_mounts(request.volumes)?,
+            audit_grant: request.audit_grant.into(),
         };
         let owner = Owner::new(host, record, origin.resources, Some(rules));
         let sandbox = match host.registry.admit(owner.sandbox())? {
@@ -97,6 +105,7 @@ impl host_server::Host for Service {
     async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {
         let request = request.into_inner();
         let sandbox = self.0.registry.find(request.sandbox.as_ref())?;
+        self.0.lease.require().await?;
         self.0
             .disk
             .check()
@@ -122,8 +131,23 @@ impl host_server::Host for Service {
     type GuestStream = ReceiverStream<Result<Frame, Status>>;
 
     async fn guest(&self, request: Request<Streaming<GuestInput>>) -> Answer<Self::GuestStream> {
+        self.0.lease.require().await?;
         let frames = relay::open(&self.0.registry, request.into_inner()).await?;
         Ok(Response::new(ReceiverStream::new(frames)))
+    }
+
+    async fn create_watcher(&self, request: Request<GuestOpen>) -> Answer<WatcherResponse> {
+        self.0.lease.require().await?;
+        let created = relay::create_watcher(&self.0.registry, request.into_inner());
+        Ok(Response::new(created.await?))
+    }
+
+    async fn poll_watcher(&self, request: Request<PollWatcherRequest>) -> Answer<WatcherResponse> {
+        let request = request.into_inner();
+        let sandbox = self.0.registry.find(request.sandbox.as_ref())?;
+        Ok(Response::new(
+            sandbox.watchers.poll(&request.watcher, request.remove)?,
+        ))
     }
 
     async fn metrics(&self, request: Request<MetricsRequest>) -> Answer<MetricsResponse> {

@@ -21,6 +21,10 @@ pub struct HostFacts {
     pub templates: Vec<String>,
     /// The package registries that `base` was built with.
     pub registries: Vec<String>,
+    /// Hosts that share this can restore the memory that any of them saved.
+    pub platform: String,
+    pub max_sandboxes: u32,
+    pub memory_mib: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +32,24 @@ pub struct HostLoad {
     pub free_slots: u32,
     pub free_memory_mib: u64,
     pub pools: Vec<PoolLevel>,
+    /// Snapshots whose chunks the host probably holds.
+    pub cached: Vec<String>,
+}
+
+impl HostLoad {
+    /// Counts a placement until the next report does, so that a burst is spread.
+    pub fn take(&mut self, demand: Demand<'_>) {
+        let memory_mib = u64::from(demand.resources.memory_mib);
+        self.free_slots = self.free_slots.saturating_sub(1);
+        self.free_memory_mib = self.free_memory_mib.saturating_sub(memory_mib);
+        if let Some(pool) = self.pools.iter_mut().find(|pool| demand.can_claim(pool)) {
+            pool.ready -= 1;
+        }
+    }
+
+    pub fn has_room_for(&self, resources: Resources) -> bool {
+        self.free_slots > 0 && self.free_memory_mib >= u64::from(resources.memory_mib)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +65,8 @@ pub struct Demand<'a> {
     pub template: &'a str,
     pub resources: Resources,
     pub min_isolation: Option<Isolation>,
+    /// The platform that saved the memory which is to be restored.
+    pub platform: Option<&'a str>,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -59,19 +83,26 @@ pub enum NoPlace {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     has_room: bool,
+    /// Another platform may manage too, such as a newer CPU. The host knows, so it is only tried later.
+    fits_memory: bool,
     has_one_ready: bool,
+    has_chunks: bool,
     free_memory_mib: u64,
 }
 
 impl Demand<'_> {
-    fn rank(&self, load: &HostLoad) -> Rank {
-        let has_one_ready = load.pools.iter().any(|pool| {
-            pool.ready > 0 && pool.template == self.template && pool.resources == self.resources
-        });
-        let fits = load.free_memory_mib >= u64::from(self.resources.memory_mib);
+    fn can_claim(&self, pool: &PoolLevel) -> bool {
+        pool.ready > 0 && pool.template == self.template && pool.resources == self.resources
+    }
+
+    fn rank(&self, host: &HostFacts, load: &HostLoad) -> Rank {
+        // Or one host would take every sandbox of a popular template.
+        let is_roomy = load.free_memory_mib >= host.memory_mib / 2;
         Rank {
-            has_room: load.free_slots > 0 && fits,
-            has_one_ready,
+            has_room: load.has_room_for(self.resources),
+            fits_memory: self.platform.is_none_or(|needed| needed == host.platform),
+            has_one_ready: load.pools.iter().any(|pool| self.can_claim(pool)),
+            has_chunks: is_roomy && load.cached.iter().any(|held| held == self.template),
             free_memory_mib: load.free_memory_mib,
         }
     }
@@ -91,11 +122,11 @@ pub fn place<'a>(
         } else if !is_stored && !host.templates.iter().any(|held| held == demand.template) {
             lacks_template = true;
         } else {
-            let rank = demand.rank(load);
+            let rank = demand.rank(host, load);
             if best.is_none_or(|(best, _)| rank > best) {
                 best = Some((rank, host));
             }
-            with_room += usize::from(rank.has_room);
+            with_room += usize::from(rank.has_room && rank.fits_memory);
             if with_room == HOSTS_COMPARED {
                 break;
             }
@@ -122,6 +153,7 @@ mod tests {
             template: "base",
             resources: Resources::default(),
             min_isolation,
+            platform: None,
         }
     }
 
@@ -134,6 +166,9 @@ mod tests {
             runtime_version: String::new(),
             templates: vec![template.to_owned()],
             registries: Vec::new(),
+            platform: isolation.to_string(),
+            max_sandboxes: 1,
+            memory_mib: 10_000,
         };
         let pool = PoolLevel {
             template: template.to_owned(),
@@ -144,6 +179,7 @@ mod tests {
             free_slots: 1,
             free_memory_mib,
             pools: vec![pool],
+            cached: Vec::new(),
         };
         (facts, load)
     }
@@ -163,6 +199,33 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn memory_goes_to_its_own_platform_whenever_that_has_room(
+            hosts in prop::collection::vec(any_host(), 1..12),
+            saved_by in isolation(),
+        ) {
+            let (snapshot, platform) = (SnapshotId::random().to_string(), saved_by.to_string());
+            let demand = Demand { template: &snapshot, platform: Some(&platform), ..demand(None) };
+            let suits = |(facts, load): &Host| facts.platform == platform && load.free_memory_mib >= 512;
+            let chosen = choose(demand, &hosts).unwrap();
+            let chosen = hosts.iter().find(|(facts, _)| facts == chosen).unwrap();
+            prop_assert_eq!(suits(chosen), hosts.iter().any(suits));
+        }
+
+        #[test]
+        fn a_burst_between_two_reports_overfills_no_host(
+            free in prop::collection::vec(0..4096u64, 1..8),
+        ) {
+            let mut hosts: Vec<_> = free.iter().map(|&mib| host(Isolation::Gvisor, "base", mib, 1)).collect();
+            hosts.iter_mut().for_each(|(_, load)| load.free_slots = 100);
+            for _ in 0..free.iter().map(|mib| mib / 512).sum() {
+                let chosen = choose(demand(None), &hosts).unwrap().id;
+                let (_, load) = hosts.iter_mut().find(|(facts, _)| facts.id == chosen).unwrap();
+                prop_assert!(load.free_memory_mib >= 512);
+                load.take(demand(None));
+            }
+        }
+
         #[test]
         fn the_choice_is_able_and_has_room_whenever_any_host_is_and_has(
             hosts in prop::collection::vec(any_host(), 0..12),
@@ -189,6 +252,15 @@ mod tests {
         let hosts = [(9000, 0), (600, 1), (100, 1)]
             .map(|(free, ready)| host(Isolation::Gvisor, "base", free, ready));
         assert_eq!(choose(demand(None), &hosts), Ok(&hosts[1].0));
+    }
+
+    #[test]
+    fn cached_chunks_count_until_the_host_is_half_full() {
+        for (free, winner) in [(6000, 1), (4000, 0)] {
+            let mut hosts = [9000, free].map(|free| host(Isolation::Gvisor, "base", free, 0));
+            hosts[1].1.cached.push("base".into());
+            assert_eq!(choose(demand(None), &hosts), Ok(&hosts[winner].0));
+        }
     }
 
     #[test]

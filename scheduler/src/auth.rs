@@ -21,6 +21,7 @@ pub(crate) struct Keys {
     access: hmac::Key,
     traffic: hmac::Key,
     requests: hmac::Key,
+    audit_grants: hmac::Key,
 }
 
 impl Keys {
@@ -33,7 +34,25 @@ impl Keys {
             access: derive("berth v1 access token"),
             traffic: derive("berth v1 traffic token"),
             requests: derive("berth v1 request hash"),
+            audit_grants: derive("berth v1 audit grant"),
         }
+    }
+
+    /// Proof that a host was given a sandbox. Its events may arrive long after the row has gone.
+    pub(crate) fn audit_grant(&self, sandbox: &berth_model::Sandbox) -> Vec<u8> {
+        let held = format!("{} {} {}", sandbox.host, sandbox.team, sandbox.id);
+        hmac::sign(&self.audit_grants, held.as_bytes())
+            .as_ref()
+            .to_vec()
+    }
+
+    pub(crate) fn grants_audit(
+        &self,
+        host: berth_model::HostId,
+        event: &berth_proto::host::AuditEvent,
+    ) -> bool {
+        let held = format!("{host} {} {}", event.team, event.sandbox);
+        hmac::verify(&self.audit_grants, held.as_bytes(), &event.grant).is_ok()
     }
 
     /// Keyed, since a request may hold a secret that is short enough to guess.

@@ -1,41 +1,109 @@
 //! The `Control` service, which host agents call.
 
+use std::time::Duration;
+
 use berth_model::placement::{HostFacts, HostLoad, PoolLevel};
-use berth_model::{HostId, Resources, Sandbox};
+use berth_model::{HostId, Resources, Sandbox, limits};
 use berth_proto::host::control_server::{Control, ControlServer};
 use berth_proto::host::ledger_server::LedgerServer;
+use berth_proto::host::membership_server::MembershipServer;
 use berth_proto::host::{
-    AskRequest, AskResponse, GetRulesRequest, HostOrders, HostReport, IdentityTokenRequest,
-    IdentityTokenResponse, Rules, SandboxRef, ShipAuditRequest, ShipAuditResponse,
+    self as proto, AskRequest, AskResponse, CertifyGatewayRequest, CertifyGatewayResponse,
+    GetRulesRequest, HostCertificate, HostOrders, HostReport, HostRequest, IdentityTokenRequest,
+    IdentityTokenResponse, KeepAliveResponse, Rules, SandboxRef, ShipAuditRequest,
+    ShipAuditResponse,
 };
-use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
+use berth_proto::transport::{self, Listener, Peer};
+use tokio::net::TcpListener;
 use tonic::{Request, Response, Status};
 
+use crate::hosts::MembershipService;
 use crate::snapshots::LedgerService;
-use crate::{Error, Scheduler};
+use crate::{Error, ErrorKind, Scheduler};
+
+pub(crate) const MAX_HOST_NAME_BYTES: usize = 255;
+/// Every host asks every second, and all get the same.
+pub(crate) const POOL_ORDERS_CACHE_TIME: Duration = Duration::from_millis(500);
+const MAX_JOIN_BYTES: usize = 4 << 10;
+const MAX_CACHED_SNAPSHOTS: usize = 64;
 
 impl Scheduler {
+    /// Takes hosts that have joined or are joining, under this replica's certificate.
+    pub fn fleet_listener(&self, listener: TcpListener) -> Result<Listener, Error> {
+        let welcome = |peer: &Peer| matches!(peer, Peer::Host(_) | Peer::Anonymous);
+        Listener::tls(listener, &self.0.authorities.own, welcome).map_err(Error::internal)
+    }
+
     /// Runs until shutdown.
-    pub async fn serve_control(&self, listener: UnixListener) -> Result<(), Error> {
-        berth_proto::transport::server()
-            .add_service(ControlServer::new(Service(self.clone())))
-            .add_service(LedgerServer::new(LedgerService(self.clone())))
-            .serve_with_incoming_shutdown(
-                UnixListenerStream::new(listener),
-                self.0.shutdown.cancelled(),
-            )
+    pub async fn serve_control(&self, listener: impl Into<Listener>) -> Result<(), Error> {
+        let scheduler = self.clone();
+        let members_only = move |request: Request<()>| {
+            scheduler.check_member(request.extensions().get())?;
+            Ok::<_, Status>(request)
+        };
+        let joining = MembershipServer::new(MembershipService(self.clone()));
+        transport::server()
+            .add_service(joining.max_decoding_message_size(MAX_JOIN_BYTES))
+            .add_service(ControlServer::with_interceptor(
+                Service(self.clone()),
+                members_only.clone(),
+            ))
+            .add_service(LedgerServer::with_interceptor(
+                LedgerService(self.clone()),
+                members_only,
+            ))
+            .serve_with_incoming_shutdown(listener.into().incoming(), self.0.shutdown.cancelled())
             .await
             .map_err(Error::internal)
+    }
+
+    fn check_member(&self, peer: Option<&Peer>) -> Result<(), Error> {
+        match peer {
+            Some(Peer::Local) => Ok(()),
+            Some(Peer::Host(id)) => self.0.fleet.refuse_if_removed(host_id(id)?),
+            _ => Err(Error::new(
+                ErrorKind::Unauthenticated,
+                "this call needs a host's certificate",
+            )),
+        }
+    }
+
+    async fn answer_report(
+        &self,
+        host: HostId,
+        report: HostReport,
+        is_local: bool,
+    ) -> Result<HostOrders, Error> {
+        let facts = facts(host, &report, is_local)?;
+        let contact = self.hear_host(facts, load(&report), is_local).await?;
+        let lease = self.0.config.fleet.map(|terms| terms.lease.as_millis());
+        Ok(HostOrders {
+            kill: self.reconcile(host, &report, &contact).await?,
+            pools: match contact.standing.draining {
+                true => Vec::new(),
+                false => self.recent_pool_orders().await?,
+            },
+            lease_ms: lease.unwrap_or(0).try_into().map_err(Error::internal)?,
+        })
+    }
+
+    async fn recent_pool_orders(&self) -> Result<Vec<proto::PoolLevel>, Error> {
+        let (recent, is_fleet) = (&self.0.pool_orders, self.0.config.fleet.is_some());
+        if let Some(orders) = recent.get(&()).filter(|_| is_fleet) {
+            return Ok(orders);
+        }
+        let (ticket, orders) = (recent.ticket(), self.pool_orders().await?);
+        recent.insert(ticket, (), orders.clone());
+        Ok(orders)
     }
 
     /// The sandbox that a host asks about, if that host is the one meant to run it.
     pub(crate) async fn held_by(
         &self,
-        host: &str,
+        host: HostId,
         reference: Option<SandboxRef>,
     ) -> Result<Sandbox, Error> {
-        let (host, reference) = (host_id(host)?, reference.unwrap_or_default());
+        let reference = reference.unwrap_or_default();
         let absent = || Error::no_sandbox(&reference.id);
         let id = reference.id.parse().map_err(|_| absent())?;
         let sandbox = self.store().sandbox_of_any_team(&id).await?;
@@ -52,37 +120,40 @@ type Answer<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl Control for Service {
     async fn report(&self, request: Request<HostReport>) -> Answer<HostOrders> {
-        let report = request.into_inner();
+        let host = calling_host(&request, &request.get_ref().host)?;
+        let (is_local, report) = (is_local(&request), request.into_inner());
         let orders = self.0.operation(|scheduler| async move {
-            let facts = facts(&report)?;
-            let host = facts.id;
-            scheduler.hear_host(facts, load(&report)).await?;
-            scheduler.repair_rules(host, &report).await?;
-            Ok(HostOrders {
-                kill: scheduler.reconcile(host, &report).await?,
-                pools: scheduler.pool_orders().await?,
-            })
+            scheduler.answer_report(host, report, is_local).await
         });
         Ok(Response::new(orders.await?))
     }
 
     async fn get_rules(&self, request: Request<GetRulesRequest>) -> Answer<Rules> {
+        let host = calling_host(&request, &request.get_ref().host)?;
         let request = request.into_inner();
-        let sandbox = self.0.held_by(&request.host, request.sandbox).await?;
+        let sandbox = self.0.held_by(host, request.sandbox).await?;
         Ok(Response::new(self.0.rules_for(&sandbox).await?))
     }
 
     async fn ship_audit(&self, request: Request<ShipAuditRequest>) -> Answer<ShipAuditResponse> {
-        self.0.take_events(request.into_inner().events).await?;
+        let host = calling_host(&request, &request.get_ref().host)?;
+        let (is_local, mut events) = (is_local(&request), request.into_inner().events);
+        // Refusing the batch would only have the host send it again, for ever.
+        events.retain(|event| {
+            let granted = is_local || self.0.0.keys.grants_audit(host, event);
+            if !granted {
+                tracing::error!(%host, "a host shipped an audit event for a sandbox that it never had");
+            }
+            granted
+        });
+        self.0.take_events(events).await?;
         Ok(Response::new(ShipAuditResponse {}))
     }
 
     async fn ask(&self, request: Request<AskRequest>) -> Answer<AskResponse> {
+        let host = calling_host(&request, &request.get_ref().host)?;
         let mut request = request.into_inner();
-        let sandbox = self
-            .0
-            .held_by(&request.host, request.sandbox.take())
-            .await?;
+        let sandbox = self.0.held_by(host, request.sandbox.take()).await?;
         Ok(Response::new(self.0.ask(sandbox, request).await?))
     }
 
@@ -90,27 +161,80 @@ impl Control for Service {
         &self,
         request: Request<IdentityTokenRequest>,
     ) -> Answer<IdentityTokenResponse> {
+        let host = calling_host(&request, &request.get_ref().host)?;
         let request = request.into_inner();
-        let sandbox = self.0.held_by(&request.host, request.sandbox).await?;
+        let sandbox = self.0.held_by(host, request.sandbox).await?;
         let token = self.0.issue_identity_token(&sandbox, &request.name);
         Ok(Response::new(token.await?))
     }
+
+    async fn certify_gateway(
+        &self,
+        request: Request<CertifyGatewayRequest>,
+    ) -> Answer<CertifyGatewayResponse> {
+        calling_host(&request, &request.get_ref().host)?;
+        let authorities = &self.0.0.authorities;
+        Ok(Response::new(
+            authorities.certify_gateway(&request.get_ref().public_key)?,
+        ))
+    }
+
+    async fn renew(&self, request: Request<HostRequest>) -> Answer<HostCertificate> {
+        let host = calling_host(&request, &request.get_ref().host)?;
+        Ok(Response::new(self.0.renew_certificate(host).await?))
+    }
+
+    async fn keep_alive(&self, request: Request<HostRequest>) -> Answer<KeepAliveResponse> {
+        let host = calling_host(&request, &request.get_ref().host)?;
+        self.0
+            .store()
+            .hear_host(host, None)
+            .await
+            .map_err(Error::from)?;
+        Ok(Response::new(KeepAliveResponse {}))
+    }
 }
 
-fn host_id(text: &str) -> Result<HostId, Error> {
+/// The host that a request says it is from, if its certificate says so too.
+pub(crate) fn calling_host<T>(request: &Request<T>, claimed: &str) -> Result<HostId, Error> {
+    match request.extensions().get() {
+        Some(Peer::Local) => host_id(claimed),
+        Some(Peer::Host(certified)) if certified == claimed => host_id(claimed),
+        _ => Err(Error::new(
+            ErrorKind::Denied,
+            "a host can speak only for itself",
+        )),
+    }
+}
+
+fn is_local<T>(request: &Request<T>) -> bool {
+    request.extensions().get() == Some(&Peer::Local)
+}
+
+pub(crate) fn host_id(text: &str) -> Result<HostId, Error> {
     text.parse::<HostId>()
         .map_err(|error| Error::invalid(error.to_string()))
 }
 
-fn facts(report: &HostReport) -> Result<HostFacts, Error> {
+fn facts(id: HostId, report: &HostReport, is_local: bool) -> Result<HostFacts, Error> {
+    limits::check_text("the host's name", &report.name, MAX_HOST_NAME_BYTES)?;
+    // A host elsewhere must not point a replica at a socket on the replica's own machine.
+    if !is_local {
+        transport::check_address(&report.address)
+            .map_err(|error| Error::invalid(error.to_string()))?;
+    }
+    let capacity = report.capacity.unwrap_or_default();
     Ok(HostFacts {
-        id: host_id(&report.host)?,
+        id,
         name: report.name.clone(),
         address: report.address.clone(),
         isolation: report.isolation.parse()?,
         runtime_version: report.runtime_version.clone(),
         templates: report.templates.clone(),
         registries: report.registries.clone(),
+        platform: report.platform.clone(),
+        max_sandboxes: capacity.max_sandboxes,
+        memory_mib: capacity.memory_mib,
     })
 }
 
@@ -136,5 +260,11 @@ fn load(report: &HostReport) -> HostLoad {
             .memory_mib
             .saturating_sub(capacity.memory_claimed_mib),
         pools: pools.collect(),
+        cached: report
+            .cached
+            .iter()
+            .take(MAX_CACHED_SNAPSHOTS)
+            .cloned()
+            .collect(),
     }
 }

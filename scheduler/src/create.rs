@@ -69,8 +69,8 @@ impl Scheduler {
         env.extend(request.env.clone());
         let give_up = Instant::now() + START_WAIT;
         while Instant::now() < give_up {
-            let sandbox = self.draft(caller, request, template)?;
-            let _turn = self.0.turns.wait(&sandbox.id).await;
+            let sandbox = self.draft(caller, request, template).await?;
+            let _turn = self.0.turns.first(&sandbox.id).await;
             let admission = Admission {
                 env: &env,
                 sealed_access: self.seal_access(&sandbox, &request.access)?,
@@ -113,7 +113,7 @@ impl Scheduler {
     }
 
     /// The record of a new sandbox, placed on a host.
-    fn draft(
+    async fn draft(
         &self,
         caller: &Caller,
         request: &NewSandbox,
@@ -126,12 +126,14 @@ impl Scheduler {
             ..defaults.resources
         };
         limits::check_resources(resources)?;
+        let platform = self.platform_of(template.snapshot).await?;
         let demand = Demand {
             template: &origin_name(template.snapshot),
             resources,
             min_isolation: request.settings.min_isolation,
+            platform: platform.as_deref(),
         };
-        let (host, isolation) = self.0.fleet.place(demand, &[])?;
+        let (host, isolation) = self.0.fleet.place(demand, None, &[])?;
         let started_at = now();
         Ok(Sandbox {
             id: SandboxId::random(),

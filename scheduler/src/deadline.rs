@@ -52,7 +52,7 @@ impl Scheduler {
         let actor = caller.actor.clone();
         self.operation(|scheduler| async move {
             let (store, team, id) = (scheduler.store(), sandbox.team, &sandbox.id);
-            let _turn = scheduler.0.turns.wait(id).await;
+            let _turn = scheduler.0.turns.wait(id).await?;
             let Some(moved) = store.set_deadline(&sandbox, deadline, change).await? else {
                 return Err(match store.sandbox(team, id).await? {
                     Some(sandbox) => Error::not_running(&sandbox),

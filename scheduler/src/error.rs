@@ -54,6 +54,13 @@ impl Error {
         Self::new(ErrorKind::Internal, message)
     }
 
+    pub(crate) fn no_database() -> Self {
+        Self::new(
+            ErrorKind::Unavailable,
+            "the database is unavailable; try again",
+        )
+    }
+
     pub(crate) fn no_sandbox(id_or_name: &str) -> Self {
         let shown = berth_model::limits::quoted(id_or_name);
         let message = format!("sandbox {shown} was not found");
@@ -106,8 +113,7 @@ impl From<StoreError> for Error {
             return Self::internal(error);
         }
         tracing::warn!(%error, "the database is unavailable");
-        let message = "the database is unavailable; try again";
-        Self::new(ErrorKind::Unavailable, message)
+        Self::no_database()
     }
 }
 

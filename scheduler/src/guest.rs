@@ -56,6 +56,18 @@ impl Scheduler {
         actor: &str,
         request: Request,
     ) -> Result<GuestCall, Error> {
+        self.along(route, |route| {
+            self.open_guest(route, actor, request.clone())
+        })
+        .await
+    }
+
+    async fn open_guest(
+        &self,
+        route: Route,
+        actor: &str,
+        request: Request,
+    ) -> Result<GuestCall, Error> {
         let open = Input::Open(GuestOpen {
             sandbox: Some(fleet::reference(&route.sandbox, route.generation)),
             actor: actor.to_owned(),
@@ -71,14 +83,17 @@ impl Scheduler {
             .map(|input| GuestInput { input: Some(input) });
 
         let mut host = self.host_clients(route.host).await?.guests;
-        let answer = match fleet::within(CALL_WAIT, host.guest(input)).await {
-            Ok(answer) => answer,
-            Err(error) => return Err(self.explain(route.team, &route.sandbox, error).await),
-        };
-        let (scheduler, team, id) = (self.clone(), route.team, route.sandbox.clone());
+        let answer = fleet::within(CALL_WAIT, host.guest(input)).await?;
+        let scheduler = self.clone();
         let frames = answer.or_else(move |status| {
-            let (scheduler, id) = (scheduler.clone(), id.clone());
-            async move { Err(scheduler.explain(team, &id, status.into()).await) }
+            let (scheduler, route) = (scheduler.clone(), route.clone());
+            async move {
+                let moved = "the sandbox was moved during this call; its processes run on";
+                let followed = scheduler.follow(&route, status.into()).await;
+                Err(followed
+                    .err()
+                    .unwrap_or_else(|| Error::new(ErrorKind::Unavailable, moved)))
+            }
         });
         Ok(GuestCall {
             sender: GuestSender(sender),

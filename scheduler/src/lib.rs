@@ -5,6 +5,7 @@
 //! whatever was cut short.
 
 mod access;
+mod admission;
 mod approvals;
 mod audit;
 mod auth;
@@ -16,11 +17,13 @@ mod deadline;
 mod error;
 mod fleet;
 mod guest;
+mod hosts;
 mod identity;
 mod inspect;
 mod keyring;
 mod launch;
 mod lifecycle;
+mod members;
 mod metrics;
 mod policy;
 mod pools;
@@ -35,12 +38,15 @@ mod turns;
 mod types;
 mod upkeep;
 mod volumes;
+mod watchers;
 mod webhooks;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use berth_model::{Caller, SandboxId};
+use berth_model::{Caller, SandboxId, SnapshotId};
+use berth_proto::host::PoolLevel;
 use berth_store::Store;
 use chrono::{DateTime, SubsecRound, Utc};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -51,6 +57,7 @@ pub use approvals::Webhook;
 pub use audit::{MAX_AUDIT_ROWS, MAX_AUDIT_WAIT, Verification};
 pub use error::{Error, ErrorKind};
 pub use guest::{GuestCall, GuestFrames, GuestSender};
+pub use hosts::{FleetTerms, Host, HostState};
 pub use policy::{Policy, PolicyChange};
 pub use secrets::SecretChange;
 pub use snapshots::{FORK_COUNT, Resume, SnapshotFilter};
@@ -77,7 +84,13 @@ struct Shared {
     keys: auth::Keys,
     keyring: keyring::Keyring,
     checkpoints: audit::Checkpoints,
-    fleet: fleet::Fleet,
+    authorities: hosts::Authorities,
+    fleet: members::Fleet,
+    admissions: admission::Admissions,
+    platforms: cache::Cache<SnapshotId, Option<String>>,
+    pool_orders: cache::Cache<(), Vec<PoolLevel>>,
+    failed_moves: cache::Cache<SandboxId, ()>,
+    database_is_down: AtomicBool,
     callers: cache::Cache<[u8; 32], Caller>,
     routes: cache::Cache<SandboxId, Route>,
     failed_pauses: cache::Cache<SandboxId, ()>,
@@ -101,12 +114,18 @@ impl Scheduler {
         let scheduler = Self(Arc::new(Shared {
             keys: auth::Keys::derive(&keyring.root),
             checkpoints: audit::Checkpoints::new(config.objects.clone(), &keyring.root)?,
+            authorities: hosts::Authorities::open(&store, &keyring.vault, config.fleet).await?,
             keyring,
-            fleet: fleet::Fleet::new(),
+            fleet: members::Fleet::new(config.fleet),
+            admissions: admission::Admissions::new(),
+            platforms: cache::Cache::new(launch::PLATFORM_CACHE_TIME),
+            pool_orders: cache::Cache::new(control::POOL_ORDERS_CACHE_TIME),
+            failed_moves: cache::Cache::new(hosts::FAILED_MOVE_REST),
+            database_is_down: AtomicBool::new(false),
             callers: cache::Cache::new(auth::CALLER_CACHE_TIME),
             routes: cache::Cache::new(routes::ROUTE_CACHE_TIME),
             failed_pauses: cache::Cache::new(snapshots::FAILED_PAUSE_REST),
-            turns: turns::Turns::default(),
+            turns: turns::Turns::new(config.fleet.map(|_| store.clone())),
             doubts: reconcile::Doubts::default(),
             rates: quotas::Rates::default(),
             courier: webhooks::Courier::new(config.webhook_guard.clone())?,
@@ -144,7 +163,12 @@ impl Scheduler {
     async fn anonymous_turn(&self) -> Result<SemaphorePermit<'_>, Error> {
         let turn = tokio::time::timeout(ANONYMOUS_LOOKUP_WAIT, self.0.anonymous_lookups.acquire());
         let busy = || Error::new(ErrorKind::Unavailable, "the server is busy; try again");
-        turn.await.ok().and_then(Result::ok).ok_or_else(busy)
+        let turn = turn.await.ok().and_then(Result::ok).ok_or_else(busy)?;
+        // Or each in the queue would wait for a connection in its turn.
+        if self.0.database_is_down.load(Ordering::Relaxed) {
+            return Err(Error::no_database());
+        }
+        Ok(turn)
     }
 
     fn spawn<F>(&self, work: F) -> Result<JoinHandle<F::Output>, Error>

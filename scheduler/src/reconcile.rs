@@ -3,16 +3,19 @@
 //! A report is older than the rows it is compared with, so an operation under way looks like a
 //! fault. Hence a difference must show in two reports in a row, and its repair reads the row again
 //! and asks the host before it concludes anything. Repairs are the operations' own steps.
+//!
+//! Where they agreed and neither side has changed since, the rows are not even read.
 
 use std::collections::{HashMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 
 use berth_model::{EndCause, HostId, Sandbox, SandboxId, State, TeamId};
-use berth_proto::host::{
-    self as proto, EndedSandbox, HostReport, MemoryUse, RunningSandbox, SandboxRef,
-};
+use berth_proto::host::{self as proto, EndedSandbox, HostReport, RunningSandbox, SandboxRef};
+use berth_store::Contact;
 
 use crate::lifecycle::ending;
+use crate::turns::EXTEND_EVERY;
 use crate::{Error, ErrorKind, Scheduler, lock, now};
 
 const MAX_REASON_CHARS: usize = 500;
@@ -28,9 +31,26 @@ enum Difference {
 
 type Doubt = (SandboxId, u64, Difference);
 
-/// The differences that each host's last report showed.
+/// What each host's last report showed.
 #[derive(Default)]
-pub(crate) struct Doubts(Mutex<HashMap<HostId, HashSet<Doubt>>>);
+pub(crate) struct Doubts(Mutex<HashMap<HostId, Findings>>);
+
+#[derive(Default)]
+struct Findings {
+    doubts: HashSet<Doubt>,
+    /// The digests of the report and of the rows, if they agreed.
+    agreement: Option<(u64, String)>,
+}
+
+/// The same in whatever order the sandboxes are listed.
+fn digest(report: &HostReport) -> u64 {
+    let digests = report.running.iter().map(|running| {
+        let mut hasher = DefaultHasher::new();
+        running.hash(&mut hasher);
+        hasher.finish()
+    });
+    digests.fold(0, u64::wrapping_add)
+}
 
 fn difference(sandbox: &Sandbox, reported: Option<&RunningSandbox>) -> Option<Difference> {
     match (sandbox.state(), reported) {
@@ -63,10 +83,17 @@ impl Scheduler {
         &self,
         host: HostId,
         report: &HostReport,
+        contact: &Contact,
     ) -> Result<Vec<SandboxRef>, Error> {
+        let earlier = lock(&self.0.doubts.0).remove(&host).unwrap_or_default();
+        let digests = Some((digest(report), contact.digest.clone()));
+        if earlier.agreement == digests && report.ended.is_empty() && !contact.has_overdue {
+            lock(&self.0.doubts.0).insert(host, earlier);
+            return Ok(Vec::new());
+        }
+        let rules_agree = self.repair_rules(host, report).await?;
         let mut unwanted = by_reference(&report.running, |entry| entry.sandbox.as_ref());
         let ended = by_reference(&report.ended, |entry| entry.sandbox.as_ref());
-        let earlier = lock(&self.0.doubts.0).remove(&host).unwrap_or_default();
         let mut doubts = HashSet::new();
 
         // A row is written before its host hears of it, so all that the report holds is here.
@@ -85,13 +112,15 @@ impl Scheduler {
             let reported = wanted.then(|| unwanted.remove(&key)).flatten();
             if let Some(difference) = difference(sandbox, reported) {
                 let doubt = (sandbox.id.clone(), generation, difference);
-                if earlier.contains(&doubt) || difference == Difference::DueToPause {
+                if earlier.doubts.contains(&doubt) || difference == Difference::DueToPause {
                     self.start_repair(sandbox.team, doubt.clone());
                 }
                 doubts.insert(doubt);
             }
         }
-        lock(&self.0.doubts.0).insert(host, doubts);
+        let agree = rules_agree && doubts.is_empty() && unwanted.is_empty() && ended.is_empty();
+        let agreement = digests.filter(|_| agree);
+        lock(&self.0.doubts.0).insert(host, Findings { doubts, agreement });
         let unwanted = unwanted.into_values();
         Ok(unwanted.filter_map(|entry| entry.sandbox.clone()).collect())
     }
@@ -109,12 +138,11 @@ impl Scheduler {
 
     /// Does nothing while an operation has the sandbox in hand. The next report tries again.
     fn start_repair(&self, team: TeamId, doubt: Doubt) {
-        let Some(turn) = self.0.turns.take_if_free(&doubt.0) else {
+        if self.0.turns.is_taken(&doubt.0) {
             return;
-        };
+        }
         let scheduler = self.clone();
         let repair = self.spawn(async move {
-            let _turn = turn;
             if let Err(error) = scheduler.repair(team, &doubt).await {
                 let (sandbox, _, difference) = doubt;
                 tracing::warn!(%sandbox, ?difference, %error, "cannot repair a sandbox");
@@ -128,6 +156,9 @@ impl Scheduler {
         team: TeamId,
         (id, generation, difference): &Doubt,
     ) -> Result<(), Error> {
+        let Some(_turn) = self.0.turns.take_if_free(id).await? else {
+            return Ok(());
+        };
         let sandbox = self.store().sandbox(team, id).await?;
         let Some(sandbox) = sandbox.filter(|now| now.lifecycle.generation == *generation) else {
             return Ok(());
@@ -135,12 +166,12 @@ impl Scheduler {
         match (difference, sandbox.state()) {
             (_, State::Ended) => self.finish_kill(sandbox).await,
             (Difference::StartUnfinished, State::Starting) => {
-                let env = self.store().sandbox_env(team, id).await?;
-                // One that has run before is being resumed.
-                let memory = sandbox
-                    .start_path
-                    .map_or(MemoryUse::IfPossible, |_| MemoryUse::Required);
-                self.launch(sandbox, &env, memory).await.map(drop)
+                // Another replica may be creating it, with a turn that does not show yet.
+                let is_young = sandbox.started_at + EXTEND_EVERY * 2 > now();
+                if is_young && self.0.config.fleet.is_some() {
+                    return Ok(());
+                }
+                self.finish_start(sandbox).await.map(drop)
             }
             (Difference::DueToPause, _) => self.pause_if_due(sandbox).await,
             // Sending the deadline also asks the host whether it has the sandbox.

@@ -8,7 +8,7 @@ use berth_model::{Caller, Ingress, Permission, Sandbox, SandboxId, State};
 use berth_store::{StoredRoute, Wakeup};
 
 use crate::cache::Ticket;
-use crate::{Error, Route, Scheduler, Tokens};
+use crate::{Error, ErrorKind, Route, Scheduler, Tokens};
 
 pub(crate) const ROUTE_CACHE_TIME: Duration = Duration::from_secs(2);
 
@@ -61,6 +61,44 @@ impl Scheduler {
         let sandboxes = self.store().running_sandboxes(limit).await?;
         let route = |sandbox: &Sandbox| self.with_tokens(&sandbox.id, stored(sandbox));
         Ok(sandboxes.iter().map(route).collect())
+    }
+
+    /// Makes a call to a sandbox's host, and once more if the route had gone stale.
+    pub(crate) async fn along<T, F>(
+        &self,
+        route: &Route,
+        call: impl Fn(Route) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let fresh = match call(route.clone()).await {
+            Err(error) => self.follow(route, error).await?,
+            done => return done,
+        };
+        match call(fresh).await {
+            Err(error) => Err(self.explain(route.team, &route.sandbox, error).await),
+            done => done,
+        }
+    }
+
+    /// If a call failed because the sandbox now runs elsewhere, gives the way there. Otherwise it
+    /// gives the best reason for the failure.
+    pub(crate) async fn follow(&self, stale: &Route, error: Error) -> Result<Route, Error> {
+        if error.kind != ErrorKind::Gone {
+            return Err(error);
+        }
+        self.withdraw_route(&stale.sandbox).await;
+        let Ok(Some(sandbox)) = self.store().sandbox(stale.team, &stale.sandbox).await else {
+            return Err(error);
+        };
+        let sandbox = self.await_move(sandbox).await?;
+        match sandbox.state() {
+            // The host has yet to report its end, and has said why itself.
+            State::Running if sandbox.lifecycle.generation == stale.generation => Err(error),
+            State::Running => Ok(self.with_tokens(&sandbox.id, stored(&sandbox))),
+            _ => Err(Error::not_running(&sandbox)),
+        }
     }
 
     async fn known_route(&self, id: &SandboxId) -> Option<Route> {

@@ -103,29 +103,30 @@ impl Scheduler {
         tokio::time::timeout(CALL_WAIT, pushes).await.ok();
     }
 
+    /// Gives whether the host already had every sandbox's latest rules.
     pub(crate) async fn repair_rules(
         &self,
         host: HostId,
         report: &HostReport,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let held: HashMap<&str, u64> = (report.running.iter())
             .filter_map(|entry| Some((entry.sandbox.as_ref()?.id.as_str(), entry.rules_version)))
             .collect();
         if held.is_empty() {
-            return Ok(());
+            return Ok(true);
         }
-        for (id, version) in self.store().rules_versions(Some(host), None).await? {
-            if held.get(id.as_str()).is_some_and(|held| *held < version)
-                && let Some(turn) = self.0.turns.take_if_free(&id)
-            {
-                let scheduler = self.clone();
-                let repair = self.spawn(async move {
-                    let _turn = turn;
+        let mut behind = self.store().rules_versions(Some(host), None).await?;
+        behind.retain(|(id, version)| held.get(id.as_str()).is_some_and(|held| held < version));
+        let all_current = behind.is_empty();
+        for (id, _) in behind {
+            let scheduler = self.clone();
+            let repair = self.spawn(async move {
+                if let Ok(Some(_turn)) = scheduler.0.turns.take_if_free(&id).await {
                     scheduler.push_or_log(&id).await;
-                });
-                repair.ok();
-            }
+                }
+            });
+            repair.ok();
         }
-        Ok(())
+        Ok(all_current)
     }
 }

@@ -14,7 +14,7 @@ use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use serde::Serialize;
 
-use crate::{Error, Webhook};
+use crate::{Error, FleetTerms, Webhook};
 
 #[derive(Clone)]
 pub struct SchedulerConfig {
@@ -31,6 +31,8 @@ pub struct SchedulerConfig {
     /// Where others reach this installation: the issuer of identity tokens.
     pub public_url: String,
     pub webhook: Option<Webhook>,
+    /// `None` where the one replica and the one host are the same process.
+    pub fleet: Option<FleetTerms>,
 }
 
 impl SchedulerConfig {
@@ -48,6 +50,7 @@ impl SchedulerConfig {
             audit_retention: Self::DEFAULT_AUDIT_RETENTION,
             public_url: "http://localhost".to_owned(),
             webhook: None,
+            fleet: None,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The work that no request or report sets off.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use berth_store::Wakeup;
@@ -9,6 +10,8 @@ use crate::launch::{MAX_PLACEMENTS, START_WAIT};
 use crate::{Error, Scheduler, metrics, now, volumes};
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
+const PING_EVERY: Duration = Duration::from_millis(500);
+const PING_WAIT: Duration = Duration::from_secs(5);
 const COLLECT_EVERY: Duration = Duration::from_secs(5);
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 /// For this long after its end, a sandbox says why it ended and holds its idempotency key.
@@ -29,11 +32,13 @@ impl Scheduler {
             scheduler.collect_garbage().await
         });
         self.every(volumes::SWEEP_EVERY, "sweep volumes", Self::sweep_volumes);
+        self.every(PING_EVERY, "reach the database", Self::watch_database);
         self.start_audit_upkeep();
         self.start_measuring();
         self.start_meter();
         self.start_courier();
         self.start_build_upkeep();
+        self.start_fleet_upkeep();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));
     }
 
@@ -59,8 +64,15 @@ impl Scheduler {
         tokio::spawn(self.0.shutdown.clone().run_until_cancelled_owned(work));
     }
 
+    async fn watch_database(self) -> Result<(), Error> {
+        let answer = tokio::time::timeout(PING_WAIT, self.store().ping()).await;
+        let is_down = !matches!(answer, Ok(Ok(())));
+        self.0.database_is_down.store(is_down, Ordering::Relaxed);
+        Ok(())
+    }
+
     async fn prune(self) -> Result<(), Error> {
-        self.0.turns.sweep();
+        self.0.turns.sweep().await?;
         // A start this old is on a host that never reported again.
         let asked_before = now() - START_WAIT * (MAX_PLACEMENTS + 1);
         let store = self.store();

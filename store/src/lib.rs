@@ -13,6 +13,7 @@ mod error;
 mod garbage;
 mod hints;
 mod hosts;
+mod leases;
 pub mod local;
 mod overview;
 mod pools;
@@ -43,7 +44,8 @@ pub use builds::{
 pub use error::StoreError;
 pub use garbage::DeadChunk;
 pub use hints::StoredRoute;
-pub use hosts::SeenHost;
+pub use hosts::{Holdings, Joining, SeenHost, Standing};
+pub use leases::Contact;
 pub use overview::{Hour, Overview};
 pub use rules::{RulesSource, StoredAccess, StoredPolicy};
 pub use sandboxes::SandboxKey;
@@ -54,6 +56,8 @@ pub use transitions::{Admission, Change, DeadlineChange, Idempotency, Insertion}
 pub use vault::{Place, Vault};
 pub use volumes::{VolumeInsertion, VolumeRemoval};
 pub use wakeups::Wakeup;
+
+static MIGRATIONS: sqlx::migrate::Migrator = sqlx::migrate!("../migrations");
 
 const MAX_CONNECTIONS: u32 = 16;
 const CONNECTION_WAIT: Duration = Duration::from_secs(5);
@@ -102,10 +106,29 @@ impl Store {
         sqlx::query!("SET statement_timeout = 0")
             .execute(&mut connection)
             .await?;
-        let migrations = sqlx::migrate!("../migrations");
         // `run` would keep this future from being sent between threads.
-        migrations.run_direct(None, &mut connection, false).await?;
+        MIGRATIONS.run_direct(None, &mut connection, false).await?;
         Ok(connection.close().await?)
+    }
+
+    /// Whether every migration that this build knows has been applied. Later ones may have been too.
+    pub async fn is_migrated(&self) -> Result<bool, StoreError> {
+        // Not checked at build time, since sqlx itself makes this table.
+        let exists = sqlx::query_scalar("SELECT to_regclass('_sqlx_migrations') IS NOT NULL");
+        if !exists.fetch_one(&self.db).await? {
+            return Ok(false);
+        }
+        let applied = sqlx::query_scalar("SELECT version FROM _sqlx_migrations WHERE success");
+        let applied: Vec<i64> = applied.fetch_all(&self.db).await?;
+        Ok(MIGRATIONS
+            .iter()
+            .all(|known| applied.contains(&known.version)))
+    }
+
+    /// Whether anything has been encrypted under a master key yet.
+    pub async fn has_keys(&self) -> Result<bool, StoreError> {
+        let any = sqlx::query!("SELECT name FROM installation_keys LIMIT 1");
+        Ok(any.fetch_optional(&self.db).await?.is_some())
     }
 
     /// Whether Postgres answers.

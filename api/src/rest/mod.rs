@@ -5,6 +5,7 @@ mod audit;
 mod exec;
 mod extract;
 mod files;
+mod hosts;
 mod identity;
 mod observe;
 mod openapi;
@@ -50,6 +51,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(quotas::routes())
         .merge(webhooks::routes())
         .merge(templates::routes())
+        .merge(hosts::routes())
         .merge(policy::routes())
         .merge(secrets::routes())
         .merge(approvals::routes())

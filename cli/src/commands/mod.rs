@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod cp;
 mod exec;
+mod hosts;
 mod input;
 mod logs;
 mod policy;
@@ -72,6 +73,9 @@ pub enum Command {
     /// Have other systems told when sandboxes start, pause, resume and end
     #[command(subcommand)]
     Webhook(webhook::Webhook),
+    /// List, drain, remove and add the hosts of a fleet
+    #[command(subcommand)]
+    Hosts(hosts::Hosts),
     /// Show, change or question the team's policy
     #[command(subcommand)]
     Policy(policy::Policy),
@@ -119,6 +123,7 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Quota(quota) => quota.run(&client()?, output).await?,
         Command::Usage(usage) => usage.run(&client()?, output).await?,
         Command::Webhook(webhook) => webhook.run(&client()?, output).await?,
+        Command::Hosts(hosts) => hosts.run(&client()?, output).await?,
         Command::Policy(policy) => policy.run(output).await?,
         Command::Secret(secret) => secret.run(&client()?, output).await?,
         Command::Approvals(approvals) => approvals.run(&client()?, output).await?,

@@ -15,6 +15,8 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use toml::{Table, Value};
 
+use super::fleet_settings::FleetSettings;
+
 /// The fields of [`Config`].
 const TABLES: &[&str] = &[
     "api",
@@ -22,6 +24,7 @@ const TABLES: &[&str] = &[
     "audit",
     "database",
     "egress",
+    "fleet",
     "host",
     "objects",
     "scheduler",
@@ -37,6 +40,7 @@ pub struct Config {
     pub audit: AuditSettings,
     pub database: DatabaseSettings,
     pub egress: EgressConfig,
+    pub fleet: FleetSettings,
     pub host: HostSettings,
     pub objects: ObjectsConfig,
     pub scheduler: SchedulerSettings,
@@ -171,6 +175,8 @@ impl Config {
             .chain(&mut config.api.tls_certificate)
             .chain(&mut config.api.tls_key)
             .chain(&mut host.base_image)
+            .chain(&mut config.fleet.master_key_file)
+            .chain(&mut config.fleet.join_token_file)
             .chain([&mut host.cache_dir])
         {
             *path = folder.join(&path);

@@ -6,7 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use berth_host_agent::HostConfig;
+use berth_host_agent::{ControlLink, HostConfig};
 use berth_model::HostId;
 use berth_proto::transport;
 use berth_scheduler::Bootstrap;
@@ -131,6 +131,21 @@ pub struct Installation {
 impl Installation {
     /// Makes the installation if the folder holds none.
     pub fn open(dir: DataDir) -> Result<Self> {
+        Self::open_with(dir, master_key::create_if_missing)
+    }
+
+    /// A fleet's host has no master key.
+    pub fn open_for_host(dir: DataDir) -> Result<Self> {
+        // The fleet would not know that installation's sandboxes, and would have them ended.
+        ensure!(
+            !dir.join(CREDENTIALS).exists(),
+            "{} belongs to `berth up`; give `berth host` another folder with --data-dir",
+            dir.path().display()
+        );
+        Self::open_with(dir, |_| Ok(()))
+    }
+
+    fn open_with(dir: DataDir, make_key: fn(&DataDir) -> Result<()>) -> Result<Self> {
         make_private_dir(dir.path())?;
         let (shown, flag) = (dir.path().display(), dir.flag());
         let Some(data_lock) = Lock::take(&dir.join(LOCK))? else {
@@ -138,7 +153,7 @@ impl Installation {
         };
         let identity = match dir.read_json(IDENTITY)? {
             Some(identity) => identity,
-            None => create(&dir)?,
+            None => make_key(&dir).and_then(|()| create(&dir))?,
         };
         ensure!(
             identity.format <= FORMAT,
@@ -182,7 +197,7 @@ impl Installation {
             installation: self.id().to_owned(),
             state_dir,
             run_dir,
-            control_address: transport::unix_address(&self.control_socket()),
+            link: ControlLink::Local(transport::unix_address(&self.control_socket())),
             objects: config.objects.open(&self.dir.join("objects"))?,
             egress: config.egress.clone(),
             settings: config.host.clone(),
@@ -209,7 +224,6 @@ impl Installation {
 
 /// The identity is written last, so an installation that has one also has its key.
 fn create(dir: &DataDir) -> Result<Identity> {
-    master_key::create_if_missing(dir)?;
     let identity = Identity {
         format: FORMAT,
         id: hex::encode(rand::random::<[u8; 4]>()),

@@ -3,12 +3,15 @@
 //! The others are retired. They stay until the database has been encrypted anew, so a crash at any
 //! step of a rotation leaves every key that is still needed.
 
-use anyhow::{Context, Result};
+use std::io::ErrorKind;
+use std::path::Path;
 
-use super::installation::DataDir;
+use anyhow::{Context, Result, bail};
+
+use super::installation::{DataDir, make_private_dir};
 use super::say;
 
-const FILE: &str = "master.key";
+pub const FILE: &str = "master.key";
 
 type Key = [u8; 32];
 
@@ -18,7 +21,10 @@ pub struct MasterKeys {
 }
 
 pub fn read(dir: &DataDir) -> Result<MasterKeys> {
-    let path = dir.join(FILE);
+    read_from(&dir.join(FILE))
+}
+
+pub fn read_from(path: &Path) -> Result<MasterKeys> {
     let lost = || {
         format!(
             "{} is missing or damaged; restore it from a backup",
@@ -26,7 +32,13 @@ pub fn read(dir: &DataDir) -> Result<MasterKeys> {
         )
     };
     let parse = |line| hex::decode(line).ok()?.try_into().ok();
-    let text = dir.read(FILE)?.with_context(lost)?;
+    let text = match std::fs::read_to_string(path) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            bail!("this user may not read {}", path.display())
+        }
+        read => read.ok().with_context(lost)?,
+    };
+    let text = text.trim_start_matches('\u{feff}');
     let keys: Option<Vec<Key>> = text.split_whitespace().map(parse).collect();
     let (current, retired) = keys
         .as_deref()
@@ -51,6 +63,14 @@ pub fn create_if_missing(dir: &DataDir) -> Result<()> {
         Some(_) => Ok(()),
         None => write(dir, [rand::random()]),
     }
+}
+
+pub fn create_at(path: &Path) -> Result<()> {
+    let name = path.file_name().and_then(|name| name.to_str());
+    let name = name.with_context(|| format!("{} is not a file's name", path.display()))?;
+    let dir = DataDir::new(&std::path::absolute(path)?.with_file_name(""))?;
+    make_private_dir(dir.path())?;
+    dir.write(name, &(hex::encode(rand::random::<Key>()) + "\n"))
 }
 
 pub fn rotate(dir: &DataDir) -> Result<()> {

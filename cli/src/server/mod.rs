@@ -1,15 +1,20 @@
 //! The commands that run an installation on this machine.
 
 mod config;
+mod control_plane;
 mod database;
 mod doctor;
 mod down;
 mod env;
+mod fleet_settings;
+mod host;
 mod ingress;
 mod installation;
 mod lock;
 mod master_key;
+mod process;
 pub mod self_test;
+mod serve;
 mod up;
 
 use std::io::{self, Write};
@@ -30,6 +35,14 @@ const PACKAGED_CONFIG: &str = "/etc/berth/config.toml";
 pub enum Command {
     /// Run Berth on this machine, in the foreground (as root)
     Up(up::Options),
+    /// Run one replica of a fleet's API and scheduler
+    Serve(serve::Options),
+    /// Run sandboxes on this machine for a fleet (as root)
+    Host(host::Options),
+    /// Bring a fleet's database up to date, and make its master key if it is new
+    Migrate(Location),
+    /// Print a new token for a fleet's first administrator, and a key for its first team
+    Bootstrap(Location),
     /// End an installation's sandboxes and processes, and keep its data (as root)
     Down(Location),
     /// Print the variables that point SDKs and this command at an installation
@@ -90,6 +103,13 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
             require_root("up")?;
             block_on(up::run(options))
         }
+        Command::Serve(options) => block_on(serve::run(options)),
+        Command::Host(options) => {
+            require_root("host")?;
+            block_on(host::run(options))
+        }
+        Command::Migrate(location) => as_anyone(serve::migrate(location)),
+        Command::Bootstrap(location) => as_anyone(serve::bootstrap(location, output)),
         Command::Down(location) => as_root("down", down::run(location)),
         Command::Env(data_dir) => env::print(&data_dir.resolve()?, output),
         Command::Doctor(location) => doctor::examine(&location, output),
@@ -107,6 +127,10 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
 /// For a command that does one thing and ends. A role starts its own logs, as configured.
 fn as_root(command: &str, work: impl Future<Output = Result<()>>) -> Result<()> {
     require_root(command)?;
+    as_anyone(work)
+}
+
+fn as_anyone(work: impl Future<Output = Result<()>>) -> Result<()> {
     berth_telemetry::log_as_text();
     block_on(work)
 }

@@ -1,18 +1,14 @@
 //! `berth up`: every role in one process, started and stopped in the order in which they need each
 //! other. Asked to stop, it pauses its sandboxes; killed, it leaves them running.
 
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use berth_host_agent::{HostAgent, HostConfig, IsolationChoice};
 use berth_proto::transport;
-use berth_scheduler::{Scheduler, SchedulerConfig};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use berth_scheduler::Scheduler;
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -20,7 +16,10 @@ use tokio_util::sync::CancellationToken;
 use super::config::Config;
 use super::database::PrivateServers;
 use super::installation::Installation;
-use super::{Location, down, env, master_key, say};
+use super::process::{
+    Sandboxes, StopRequests, dialable, isolation_parser, listen, raise_descriptor_limit,
+};
+use super::{Location, control_plane, down, env, master_key, say};
 
 /// Streams never end by themselves, so clients get only this long to finish.
 const API_STOP_WAIT: Duration = Duration::from_secs(2);
@@ -29,7 +28,6 @@ const AUDIT_STOP_WAIT: Duration = Duration::from_secs(10);
 /// From the host agent's start to its first report.
 const REGISTRATION_WAIT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-const LISTEN_BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -43,11 +41,6 @@ pub struct Options {
     isolation: Option<IsolationChoice>,
 }
 
-fn isolation_parser() -> impl TypedValueParser<Value = IsolationChoice> {
-    PossibleValuesParser::new(["auto", "firecracker", "gvisor"])
-        .try_map(|word| serde_json::from_value(word.into()))
-}
-
 pub async fn run(options: Options) -> Result<()> {
     let (dir, mut config) = options.location.load()?;
     config.api.listen = options.listen.unwrap_or(config.api.listen);
@@ -58,7 +51,7 @@ pub async fn run(options: Options) -> Result<()> {
     let installation = Installation::open(dir)?;
     // Whoever waits for this file must not take the last start's for ours.
     installation.dir.remove(env::FILE)?;
-    let listener = listen(config.api.listen)?;
+    let listener = listen(config.api.listen, "--listen")?;
 
     let mut roles = Roles::default();
     let outcome = tokio::select! {
@@ -71,14 +64,6 @@ pub async fn run(options: Options) -> Result<()> {
         _ = stop_requests.next() => Err(anyhow!("stopped without cleaning up")),
     };
     outcome.and(stopped)
-}
-
-/// What becomes of the running sandboxes at a stop.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Sandboxes {
-    Pause,
-    /// For the next start to adopt, or for `berth down` to end.
-    Leave,
 }
 
 /// What has been started so far.
@@ -174,15 +159,7 @@ impl Roles {
         url: &str,
     ) -> Result<Scheduler> {
         let keys = master_key::read(&installation.dir)?;
-        let public_url = config.api.public_url.as_deref().unwrap_or(url);
-        let mut settings = SchedulerConfig::new(keys.current);
-        settings.retired_master_keys.clone_from(&keys.retired);
-        settings.pool_target = config.scheduler.pool_target;
-        settings.webhook_guard = config.webhooks.guard();
-        settings.objects = host.objects.clone();
-        settings.audit_retention = config.audit.retention();
-        settings.public_url = public_url.trim_end_matches('/').to_owned();
-        settings.webhook = config.approvals.webhook()?;
+        let settings = control_plane::scheduler_config(config, &keys, host.objects.clone(), url)?;
 
         let store = self
             .databases
@@ -231,62 +208,6 @@ async fn pause_all(scheduler: &Scheduler, host: &HostAgent) -> Result<()> {
             "{left} sandboxes could not be paused and still run; the next start takes them over, and `berth down` ends them"
         ),
     }
-}
-
-struct StopRequests {
-    interrupt: Signal,
-    terminate: Signal,
-    quit: Signal,
-}
-
-impl StopRequests {
-    fn listen() -> Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            quit: signal(SignalKind::quit())?,
-        })
-    }
-
-    async fn next(&mut self) -> Sandboxes {
-        tokio::select! {
-            _ = self.interrupt.recv() => Sandboxes::Pause,
-            _ = self.terminate.recv() => Sandboxes::Pause,
-            _ = self.quit.recv() => Sandboxes::Leave,
-        }
-    }
-}
-
-fn listen(address: SocketAddr) -> Result<TcpListener> {
-    let bind = || {
-        let socket = match address {
-            SocketAddr::V4(_) => TcpSocket::new_v4(),
-            SocketAddr::V6(_) => TcpSocket::new_v6(),
-        }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(LISTEN_BACKLOG)
-    };
-    bind().map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => {
-            anyhow!("{address} is in use; stop what listens there, or choose another with --listen")
-        }
-        _ => anyhow!("cannot listen on {address}: {error}; choose another address with --listen"),
-    })
-}
-
-/// The address at which programs on this machine reach a listener.
-fn dialable(mut address: SocketAddr) -> SocketAddr {
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
-    address
-}
-
-/// Each sandbox and each client takes several descriptors, and the usual soft limit is 1024.
-fn raise_descriptor_limit() -> Result<()> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).context("cannot raise the descriptor limit")
 }
 
 fn welcome(installation: &Installation, url: &str) -> String {

@@ -5,6 +5,7 @@
 mod commands;
 mod doctor;
 mod egress;
+mod fleet;
 mod governance;
 mod grpc;
 mod harness;

@@ -21,12 +21,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use self::answers::AnswerFiles;
 use self::supervisor::Supervisor;
 use crate::channel::{Terms, ToChild};
-use crate::{AuthorityError, Events, GatewayConfig, Secret, lock};
+use crate::{Events, GatewayConfig, Secret, lock};
 
 #[derive(Debug, thiserror::Error)]
 pub enum GatewayError {
-    #[error(transparent)]
-    Authority(#[from] AuthorityError),
     #[error("egress.extra_roots: {0} {1}")]
     ExtraRoot(PathBuf, String),
     #[error("create the gateway's folder {0}")]

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use berth_model::SandboxId;
 use serde_json::{Value, json};
-use time::OffsetDateTime;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::sync::{mpsc, watch};
 use tokio::task::{AbortHandle, JoinSet};
@@ -56,7 +55,7 @@ impl Supervisor {
             egress: config.egress.clone(),
             upstream_roots: process::upstream_roots(&config.egress.extra_roots)?,
             own_addresses: process::own_addresses()?,
-            intermediate: config.authority.issue(OffsetDateTime::now_utc())?,
+            intermediate: config.authority.current(),
         };
         Ok(Self {
             config,
@@ -173,7 +172,7 @@ impl Supervisor {
                 _ = heartbeats.tick() => {
                     missed += 1;
                     drop(lock(&self.shared.table).sync());
-                    self.renew_if_due();
+                    self.take_up_renewal();
                 }
                 _ = sweeps.tick() => {
                     let Shared { answers, table, .. } = &*self.shared;
@@ -184,17 +183,11 @@ impl Supervisor {
         io::Error::other("it is frozen")
     }
 
-    fn renew_if_due(&mut self) {
-        let now = OffsetDateTime::now_utc();
-        if !self.setup.intermediate.is_due(now) {
-            return;
-        }
-        match self.config.authority.issue(now) {
-            Ok(intermediate) => {
-                self.setup.intermediate = intermediate.clone();
-                lock(&self.shared.table).tell(ToChild::Renew(intermediate), None);
-            }
-            Err(error) => tracing::error!(?error, "cannot renew the gateway's certificate"),
+    fn take_up_renewal(&mut self) {
+        let current = self.config.authority.current();
+        if current.certificate != self.setup.intermediate.certificate {
+            self.setup.intermediate = current.clone();
+            lock(&self.shared.table).tell(ToChild::Renew(current), None);
         }
     }
 }

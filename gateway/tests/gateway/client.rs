@@ -117,7 +117,7 @@ impl Rig {
     ) -> io::Result<TlsStream<TcpStream>> {
         let mut roots = rustls::RootCertStore::empty();
         roots
-            .add(CertificateDer::from_pem_slice(self.authority().root_pem().as_bytes()).unwrap())
+            .add(CertificateDer::from_pem_slice(self.root.pem().as_bytes()).unwrap())
             .unwrap();
         for mock in [&self.api, &self.other] {
             roots

@@ -12,4 +12,5 @@ mod process;
 mod protocols;
 mod proxies;
 mod rig;
+mod root;
 mod rules;

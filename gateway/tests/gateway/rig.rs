@@ -20,6 +20,7 @@ use tokio::sync::oneshot;
 
 use crate::mock::Mock;
 use crate::network::{NameServer, Namespaces};
+use crate::root::Root;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const API: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
@@ -80,6 +81,7 @@ pub struct Rig {
     pub host: Arc<Host>,
     pub sandbox: SandboxId,
     pub folder: TempDir,
+    pub root: Root,
     gateway: Option<Gateway>,
     terms: Terms,
 }
@@ -104,15 +106,12 @@ impl Rig {
             host: Arc::default(),
             sandbox: SandboxId::random(),
             folder: TempDir::new().unwrap(),
+            root: Root::new(),
             gateway: None,
             terms,
         };
         rig.start_gateway().await;
         rig
-    }
-
-    pub fn authority(&self) -> Authority {
-        Authority::load_or_create(self.folder.path()).unwrap()
     }
 
     pub fn config(&self) -> GatewayConfig {
@@ -122,7 +121,7 @@ impl Rig {
             .into();
         GatewayConfig {
             egress,
-            authority: self.authority(),
+            authority: Authority::new(self.root.intermediate()),
             state_dir: self.folder.path().into(),
             program: env!("CARGO_BIN_EXE_berth-gateway-child").into(),
             arguments: Vec::new(),

@@ -1,15 +1,17 @@
 //! The one way into a guest. Each call is checked against policy and recorded before it is made.
 
 mod inspect;
+mod watchers;
 
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
 use berth_proto::guest::{Exit, Frame, Request, frame::Body};
-use berth_proto::host::{GuestInput, guest_input::Input};
+use berth_proto::host::{GuestInput, GuestOpen, guest_input::Input};
 use berth_proto::wire::{self, Reader};
 use berth_telemetry::Span;
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
@@ -17,6 +19,7 @@ use tokio::time::timeout;
 use tonic::{Status, Streaming};
 
 use self::inspect::{Flow, inspect};
+pub use self::watchers::{Watchers, create_watcher};
 use crate::guest::{Connection, GuestError};
 use crate::journal::JournalError;
 use crate::machines::Instance;
@@ -34,6 +37,8 @@ const QUEUED_FRAMES: usize = 2;
 const RECORDED_INPUT_BYTES: usize = 4 << 10;
 
 type Answer = Result<Frame, Status>;
+/// Its end is the caller hanging up.
+type Inputs = BoxStream<'static, Result<GuestInput, Status>>;
 
 pub async fn open(
     registry: &Registry,
@@ -45,6 +50,14 @@ pub async fn open(
     let Some(Input::Open(open)) = first.and_then(|first| first.input) else {
         return Err(Status::invalid_argument("a guest call begins with `open`"));
     };
+    begin(registry, open, input.boxed()).await
+}
+
+async fn begin(
+    registry: &Registry,
+    open: GuestOpen,
+    input: Inputs,
+) -> Result<mpsc::Receiver<Answer>, Status> {
     let sandbox = registry.find(open.sandbox.as_ref())?;
     let request = open.request.unwrap_or_default();
     let inspection = inspect(&request, &sandbox.known_rules().await?.policy);
@@ -106,7 +119,7 @@ struct Relay {
 }
 
 impl Relay {
-    async fn run(&self, request: Request, input: Streaming<GuestInput>) -> Result<(), Status> {
+    async fn run(&self, request: Request, input: Inputs) -> Result<(), Status> {
         let (instance, _) = self.sandbox.running().await?;
         self.sandbox.unheld().await;
         tokio::select! {
@@ -122,7 +135,7 @@ impl Relay {
         &self,
         instance: &Instance,
         request: Request,
-        input: Streaming<GuestInput>,
+        input: Inputs,
     ) -> Result<(), Status> {
         let Connection { reader, mut writer } = match instance.guest().open(request).await {
             Ok(connection) => connection,
@@ -137,10 +150,10 @@ impl Relay {
     /// Returns only when the caller hangs up or sends what it may not.
     async fn pass_input(
         &self,
-        mut input: Streaming<GuestInput>,
+        mut input: Inputs,
         writer: &mut OwnedWriteHalf,
     ) -> Result<(), Status> {
-        while let Some(message) = input.message().await? {
+        while let Some(message) = input.try_next().await? {
             let Some(Input::Frame(frame)) = message.input else {
                 return Err(Status::invalid_argument("the call is already open"));
             };

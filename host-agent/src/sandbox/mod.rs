@@ -3,6 +3,7 @@
 //! One task, in `owner`, changes a sandbox. Others send it requests, so a caller that hangs up
 //! cannot leave a change half made.
 
+mod fence;
 mod logs;
 mod metrics;
 mod owner;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use berth_model::volume::VolumeMount;
 use berth_model::{Resources, SandboxId};
 use berth_proto::host::{AuditEvent, EndCause, RunningSandbox, SandboxRef, StartPath};
+use bytes::Bytes;
 use serde_json::Value;
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::time::timeout;
@@ -30,6 +32,7 @@ use crate::clock;
 use crate::journal::{self, Journal, JournalError};
 use crate::machines::Instance;
 use crate::records::SandboxRecord;
+use crate::relay::Watchers;
 
 const MAX_OPEN_CALLS: usize = 512;
 const INBOX_SIZE: usize = 64;
@@ -67,6 +70,8 @@ enum Phase {
 enum Hold {
     None,
     Saving,
+    /// Frozen for a pause, as it stays from here on.
+    Storing,
     AwaitingVerdict,
     Thawing,
 }
@@ -89,6 +94,7 @@ pub struct Sandbox {
     pub volumes: Vec<VolumeMount>,
     pub logs: Logs,
     pub samples: Samples,
+    pub watchers: Watchers,
     open_calls: Arc<Semaphore>,
     open_tunnels: Arc<Semaphore>,
     /// Tells open calls to hang up, for a checkpoint.
@@ -98,6 +104,9 @@ pub struct Sandbox {
     rules: watch::Sender<Option<Arc<Rules>>>,
     phase: watch::Sender<Phase>,
     hold: watch::Sender<Hold>,
+    /// Frozen, until the control plane says that this generation still stands.
+    fenced: watch::Sender<bool>,
+    audit_grant: Bytes,
     snapshot_turn: Arc<Mutex<()>>,
     inbox: mpsc::Sender<Request>,
     /// Apart from the inbox, so that a kill is never turned away as one request too many.
@@ -122,6 +131,9 @@ impl Sandbox {
             volumes: record.volumes.clone(),
             logs: Logs::default(),
             samples: Samples::default(),
+            watchers: Watchers::default(),
+            fenced: watch::Sender::new(false),
+            audit_grant: record.audit_grant.clone().into(),
             open_calls: Arc::new(Semaphore::new(MAX_OPEN_CALLS)),
             open_tunnels: Arc::new(Semaphore::new(MAX_OPEN_CALLS)),
             deadline_unix_ms: watch::Sender::new(record.deadline_unix_ms),
@@ -250,6 +262,7 @@ impl Sandbox {
             actor: actor.into(),
             outcome: outcome.into(),
             detail_json: detail.to_string(),
+            grant: self.audit_grant.clone(),
         })
     }
 

@@ -93,6 +93,7 @@ impl Owner {
                 tracing::error!(sandbox = %self.sandbox.id, %error, "could not serve volumes")
             }
         }
+        self.sandbox.fenced.send_replace(true);
         tokio::spawn(fetch_rules(self.host.clone(), self.sandbox.clone()));
         self.run(instance, StartPath::Unspecified).await;
     }
@@ -137,6 +138,7 @@ impl Owner {
             death = instance.machine.died() => died(death, sandbox.resources),
             () = expiry(&sandbox) => Ending::new(EndCause::Expired, "its time ran out"),
             () = host.shutdown.cancelled() => return,
+            () = sandbox.keep_fenced(&host, &instance) => return,
             () = self.serve_requests(&instance) => return,
             () = sandbox.samples.keep_taking(&sandbox, &instance) => return,
         };
@@ -224,7 +226,7 @@ async fn expiry(sandbox: &Sandbox) {
         tokio::select! {
             biased;
             _ = deadline.changed() => {}
-            () = clock::sleep_until(unix_ms).then(|()| sandbox.unheld()) => return,
+            () = clock::sleep_until(unix_ms).then(|()| sandbox.no_snapshot()) => return,
         }
     }
 }

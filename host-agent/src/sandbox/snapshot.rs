@@ -59,7 +59,7 @@ impl Sandbox {
             if reply.send(outcome).is_ok() && stays_frozen {
                 self.await_verdict(&host).await;
             }
-            self.release(&instance).await;
+            self.release(&host, &instance).await;
             drop(turn);
         });
         let lost = |_| Status::internal("the snapshot's task failed");
@@ -77,9 +77,21 @@ impl Sandbox {
         });
     }
 
-    /// Waits out a capture, or a pause. What a guest says meanwhile may not be in the snapshot,
-    /// so no caller may hear it unless the sandbox runs on.
+    /// Waits out a capture, a pause or a fence. What a guest says meanwhile may not be in the
+    /// snapshot, or may come from a sandbox that was given up, so nobody may hear it unless the
+    /// sandbox runs on.
     pub async fn unheld(&self) {
+        loop {
+            self.no_snapshot().await;
+            if !self.is_fenced() {
+                return;
+            }
+            // It cannot fail: `self` holds the sender.
+            let _ = self.fenced.subscribe().wait_for(|fenced| !fenced).await;
+        }
+    }
+
+    pub(super) async fn no_snapshot(&self) {
         // It cannot fail: `self` holds the sender.
         let _ = self
             .hold
@@ -101,6 +113,7 @@ impl Sandbox {
             .capture(instance, order.memory, self.disconnect(host))
             .await?;
         if order.freeze {
+            self.hold.send_replace(Hold::Storing);
             instance.machine.freeze().await?;
         } else {
             self.hold.send_replace(Hold::None);
@@ -133,11 +146,26 @@ impl Sandbox {
         }
     }
 
-    async fn release(&self, instance: &Instance) {
+    async fn release(&self, host: &Host, instance: &Instance) {
+        if self.is_frozen_for_pause() {
+            // The pause may have been recorded after all, and the sandbox resumed elsewhere. At a
+            // shutdown it stays frozen for the next host agent, which asks the same.
+            tokio::select! {
+                biased;
+                () = self.killed.cancelled() => return,
+                _ = self.gone() => return,
+                () = host.shutdown.cancelled() => return,
+                () = host.lease.confirmed() => {}
+            }
+        }
         if self.running().await.is_err() {
             return;
         }
-        if let Err(error) = instance.machine.thaw().await {
+        // From here on a fence that lifts thaws it.
+        self.hold.send_replace(Hold::Saving);
+        if !self.is_fenced()
+            && let Err(error) = instance.machine.thaw().await
+        {
             tracing::error!(sandbox = %self.id, %error, "could not thaw a sandbox");
         }
         self.hold.send_replace(Hold::None);

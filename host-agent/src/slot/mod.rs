@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use crate::driver::{DriverError, IoContext, MachineId, blocking};
 use crate::guest::Link;
-use namespace::Namespace;
+pub use namespace::Namespace;
 
 pub const TAP_NAME: &str = "tap0";
 /// Fixed, because a restored guest remembers both addresses.

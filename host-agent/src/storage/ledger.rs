@@ -1,37 +1,37 @@
 //! The host's side of the control plane's record of chunks.
 
-use std::io;
-
 use berth_model::{HostId, SnapshotId};
 use berth_proto::host::ledger_client::LedgerClient;
 use berth_proto::host::{ImageRequest, PinChunksRequest, PinnedChunk};
-use berth_proto::transport;
 use berth_snapshotter::{ChunkHash, Pin, SnapshotError};
 use bytes::Bytes;
 use tonic::Status;
 use tonic::transport::Channel;
 
-use crate::control::bounded;
+use crate::control::{Control, bounded};
 
 pub struct Ledger {
     host: HostId,
-    client: LedgerClient<Channel>,
+    control: Control,
 }
 
 impl Ledger {
-    pub fn new(host: HostId, address: &str) -> io::Result<Self> {
-        let client = LedgerClient::new(transport::channel(address)?);
-        Ok(Self { host, client })
+    pub fn new(host: HostId, control: Control) -> Self {
+        Self { host, control }
+    }
+
+    fn client(&self) -> LedgerClient<Channel> {
+        LedgerClient::new(self.control.channel())
     }
 
     /// True if the image is already stored.
     pub async fn begin_image(&self, image: SnapshotId) -> Result<bool, SnapshotError> {
-        let answer = bounded(self.client.clone().begin_image(self.about(image))).await;
+        let answer = bounded(self.client().begin_image(self.about(image))).await;
         Ok(answer.map_err(|status| refusal(image, &status))?.stored)
     }
 
     pub async fn commit_image(&self, image: SnapshotId) -> Result<(), SnapshotError> {
-        let answer = bounded(self.client.clone().commit_image(self.about(image))).await;
+        let answer = bounded(self.client().commit_image(self.about(image))).await;
         answer.map(drop).map_err(|status| refusal(image, &status))
     }
 
@@ -60,7 +60,7 @@ impl berth_snapshotter::Ledger for Ledger {
                 .collect(),
             lengths: lengths.map_err(|_| "a chunk is too long")?,
         };
-        let answer = bounded(self.client.clone().pin_chunks(request)).await;
+        let answer = bounded(self.client().pin_chunks(request)).await;
         let chunks = answer.map_err(|status| status.message().to_owned())?.chunks;
         let pin = |PinnedChunk { serial, stored }| Pin { serial, stored };
         Ok(chunks.into_iter().map(pin).collect())

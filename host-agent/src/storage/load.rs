@@ -31,6 +31,7 @@ impl Storage {
                 .map(booted);
         };
         let manifest = self.snapshotter.manifest(snapshot).await?;
+        self.note_use(snapshot);
         let Contents::Sandbox {
             root,
             changes,

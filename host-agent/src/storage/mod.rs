@@ -10,6 +10,7 @@ mod ledger;
 mod load;
 mod save;
 
+use std::collections::VecDeque;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,11 +23,13 @@ pub use self::changes::import;
 use self::cpu::Cpu;
 pub use self::image::DraftImage;
 pub use self::ledger::Ledger;
-use crate::HostConfig;
+use crate::control::Control;
 use crate::machines::Machines;
+use crate::{HostConfig, lock};
 
 /// Each holds some 50 MiB of the host agent's memory and keeps a CPU busy.
 const UPLOADS_AT_ONCE: usize = 4;
+const RECENT_SNAPSHOTS: usize = 32;
 const CHANGES_FILE: &str = "changes.tar";
 const IMAGE_FILE: &str = "root.erofs";
 
@@ -66,25 +69,57 @@ pub struct Storage {
     cpu: Cpu,
     uploads: Semaphore,
     storing_image: Mutex<()>,
+    recent: std::sync::Mutex<VecDeque<SnapshotId>>,
 }
 
 impl Storage {
-    pub fn open(config: &HostConfig, base: Root, machines: Arc<Machines>) -> io::Result<Self> {
+    pub fn open(
+        config: &HostConfig,
+        control: Control,
+        base: Root,
+        machines: Arc<Machines>,
+    ) -> io::Result<Self> {
         let cache_bytes = config.settings.snapshot_cache_mib.saturating_mul(1 << 20);
         Ok(Self {
             base,
             machines,
             snapshotter: Snapshotter::new(config.objects.clone()),
-            ledger: Ledger::new(config.id, &config.control_address)?,
+            ledger: Ledger::new(config.id, control),
             cache: Cache::open(&config.state_dir.join("snapshot-cache"), cache_bytes)?,
             cpu: Cpu::parse(&std::fs::read_to_string("/proc/cpuinfo")?),
             uploads: Semaphore::new(UPLOADS_AT_ONCE),
             storing_image: Mutex::default(),
+            recent: std::sync::Mutex::default(),
         })
+    }
+
+    /// Hosts that give the same can restore each other's memory.
+    pub fn platform(&self) -> String {
+        let driver = &self.machines.driver;
+        let cpu = blake3::hash(format!("{} {:?}", self.cpu.model, self.cpu.features).as_bytes());
+        format!(
+            "{} {} {}",
+            driver.isolation(),
+            driver.runtime_version(),
+            &cpu.to_hex()[..16]
+        )
+    }
+
+    /// The snapshots that were last stored or started from, which the cache evicts last.
+    pub fn recent(&self) -> Vec<String> {
+        lock(&self.recent).iter().map(ToString::to_string).collect()
+    }
+
+    fn note_use(&self, snapshot: SnapshotId) {
+        let mut recent = lock(&self.recent);
+        recent.retain(|other| *other != snapshot);
+        recent.push_front(snapshot);
+        recent.truncate(RECENT_SNAPSHOTS);
     }
 
     /// Frees the cache of a snapshot that will not be started again.
     pub fn forget(&self, snapshot: SnapshotId) {
+        lock(&self.recent).retain(|other| *other != snapshot);
         for part in [Part::Changes, Part::Memory] {
             self.cache.forget(&part.key(snapshot));
         }

@@ -95,6 +95,7 @@ impl Storage {
     }
 
     pub(super) async fn keep_cached(&self, part: Part, snapshot: SnapshotId, folder: TempDir) {
+        self.note_use(snapshot);
         let filled = async { io::Result::Ok(folder) };
         if let Err(error) = self.cache.get_or_fill(&part.key(snapshot), filled).await {
             tracing::warn!(%snapshot, %error, "could not cache a snapshot");

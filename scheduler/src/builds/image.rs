@@ -68,8 +68,9 @@ impl Builder<'_> {
             template: BASE,
             resources: self.build.resources,
             min_isolation: None,
+            platform: None,
         };
-        Ok(self.scheduler.0.fleet.place(demand, &[])?.0)
+        Ok(self.scheduler.0.fleet.place(demand, None, &[])?.0)
     }
 
     /// Caches it under `key`.
@@ -85,6 +86,7 @@ impl Builder<'_> {
             SnapshotId::random(),
         );
         store.begin_snapshot(team, id, MAX_BUILD_TIME).await?;
+        store.assign_snapshot(id, host).await?;
         let request = MakeImageRequest {
             material: Some(material),
             team: team.to_string(),

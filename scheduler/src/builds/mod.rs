@@ -33,6 +33,7 @@ pub use self::recipe::{Action, Base, Dialect, Login, Recipe, Source, Step, Trans
 pub use self::tags::Tagged;
 pub use self::uploads::Uploader;
 pub use self::word::Word;
+pub(crate) use self::workshop::BUILD_LABEL;
 use crate::{Error, ErrorKind, Scheduler, now, templates};
 
 const MAX_BUILDS_AT_ONCE: u32 = 16;

@@ -27,7 +27,7 @@ use crate::templates::Template;
 use crate::{Error, ErrorKind, GuestCall, GuestFrames, NewSandbox, Route, Scheduler};
 
 /// The metadata by which a build's sandboxes are found, also after a crash.
-const BUILD_LABEL: &str = "berth.build";
+pub(crate) const BUILD_LABEL: &str = "berth.build";
 /// A build has one sandbox at a time, but anyone in the team can set that label.
 const MAX_CLOSED_AT_ONCE: u32 = 100;
 

@@ -11,6 +11,7 @@ use berth_proto::host::{
 use berth_store::Written;
 use tonic::{Request, Response, Status};
 
+use crate::control::calling_host;
 use crate::{Error, Scheduler};
 
 const MAX_HASHES: usize = 256;
@@ -22,9 +23,32 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub(crate) struct LedgerService(pub Scheduler);
 
+impl LedgerService {
+    /// The snapshot that a request names, if the caller may write it.
+    async fn writable<T: Sync>(
+        &self,
+        request: &Request<T>,
+        host: &str,
+        snapshot: &str,
+    ) -> Result<SnapshotId, Status> {
+        let (host, snapshot) = (calling_host(request, host)?, id(snapshot)?);
+        let closed = self.0.store().is_closed_to(snapshot, host).await;
+        match closed.map_err(Error::from)? {
+            true => Err(Status::permission_denied(
+                "the snapshot is not this host's to write",
+            )),
+            false => Ok(snapshot),
+        }
+    }
+}
+
 #[tonic::async_trait]
 impl Ledger for LedgerService {
     async fn pin_chunks(&self, request: Request<PinChunksRequest>) -> Answer<PinChunksResponse> {
+        let asked = request.get_ref();
+        let snapshot = self
+            .writable(&request, &asked.host, &asked.snapshot)
+            .await?;
         let request = request.into_inner();
         let hashes: Vec<_> = request.hashes.iter().map(|hash| hash.to_vec()).collect();
         if hashes.len() > MAX_HASHES || hashes.iter().any(|hash| hash.len() != HASH_BYTES) {
@@ -37,7 +61,7 @@ impl Ledger for LedgerService {
         let pins = self
             .0
             .store()
-            .pin_chunks(id(&request.snapshot)?, &hashes, &request.lengths)
+            .pin_chunks(snapshot, &hashes, &request.lengths)
             .await;
         let pins = pins.map_err(Error::from)?.ok_or_else(given_up)?.into_iter();
         let chunks = pins.map(|pin| PinnedChunk {
@@ -49,18 +73,17 @@ impl Ledger for LedgerService {
     }
 
     async fn begin_image(&self, request: Request<ImageRequest>) -> Answer<BeginImageResponse> {
-        let stored = self
-            .0
-            .store()
-            .begin_image(id(&request.get_ref().image)?, IMAGE_KEPT)
-            .await;
+        let asked = request.get_ref();
+        let image = self.writable(&request, &asked.host, &asked.image).await?;
+        let stored = self.0.store().begin_image(image, IMAGE_KEPT).await;
         let dying = || Status::unavailable("an old copy of the image is being deleted; try again");
         let stored = stored.map_err(Error::from)?.ok_or_else(dying)?;
         Ok(Response::new(BeginImageResponse { stored }))
     }
 
     async fn commit_image(&self, request: Request<ImageRequest>) -> Answer<CommitImageResponse> {
-        let image = id(&request.get_ref().image)?;
+        let asked = request.get_ref();
+        let image = self.writable(&request, &asked.host, &asked.image).await?;
         let found = self
             .0
             .store()

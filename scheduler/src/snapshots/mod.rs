@@ -20,6 +20,7 @@ pub use self::fork::FORK_COUNT;
 pub(crate) use self::ledger::LedgerService;
 pub use self::named::SnapshotFilter;
 pub(crate) use self::pause::FAILED_PAUSE_REST;
+pub(crate) use self::resume::Restart;
 pub use self::resume::Resume;
 use crate::{Error, ErrorKind, Scheduler, fleet, metrics};
 
@@ -58,6 +59,7 @@ impl Scheduler {
         self.store()
             .begin_snapshot(sandbox.team, id, SNAPSHOT_KEPT)
             .await?;
+        self.store().assign_snapshot(id, sandbox.host).await?;
         let request = SnapshotRequest {
             sandbox: fleet::current(sandbox),
             snapshot: id.to_string(),
@@ -96,7 +98,7 @@ impl Scheduler {
     }
 
     /// The sandbox as it is now, for one who has just taken its turn.
-    async fn reload(&self, sandbox: &Sandbox) -> Result<Sandbox, Error> {
+    pub(crate) async fn reload(&self, sandbox: &Sandbox) -> Result<Sandbox, Error> {
         let found = self.store().sandbox(sandbox.team, &sandbox.id).await?;
         found.ok_or_else(|| Error::no_sandbox(sandbox.id.as_str()))
     }

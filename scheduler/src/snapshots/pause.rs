@@ -37,7 +37,7 @@ impl Scheduler {
         self.require(caller, Permission::Sandboxes).await?;
         let (sandbox, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
         self.operation(|scheduler| async move {
-            let _turn = scheduler.0.turns.wait(&sandbox.id).await;
+            let _turn = scheduler.0.turns.wait(&sandbox.id).await?;
             let sandbox = scheduler.reload(&sandbox).await?;
             if sandbox.state() == State::Paused {
                 let message = format!("sandbox {} is already paused", sandbox.id);
@@ -66,7 +66,7 @@ impl Scheduler {
             return Ok(sandbox);
         }
         let pause = self.operation(|scheduler| async move {
-            let _turn = scheduler.0.turns.wait(&sandbox.id).await;
+            let _turn = scheduler.0.turns.wait(&sandbox.id).await?;
             let sandbox = scheduler.reload(&sandbox).await?;
             scheduler.pause_if_due(sandbox).await
         });
@@ -101,23 +101,28 @@ impl Scheduler {
     }
 
     async fn suspend(&self, sandbox: Sandbox) -> Result<(), Error> {
-        let _turn = self.0.turns.wait(&sandbox.id).await;
+        let _turn = self.0.turns.wait(&sandbox.id).await?;
         let (sandbox, id) = (self.reload(&sandbox).await?, sandbox.id);
         if sandbox.state() != State::Running {
             return Ok(());
         }
-        let pause = Pause {
-            actor: SYSTEM,
-            memory: true,
-            then: Wanted::Running,
-        };
-        match self.pause_now(sandbox, pause).await {
+        match self.pause_for_later(sandbox).await {
             Err(error) if error.kind != ErrorKind::Gone => {
                 tracing::warn!(sandbox = %id, %error, "cannot pause a sandbox");
                 Err(error)
             }
             _ => Ok(()),
         }
+    }
+
+    /// Leaves the sandbox wanted running. The caller holds its turn.
+    pub(crate) async fn pause_for_later(&self, sandbox: Sandbox) -> Result<Sandbox, Error> {
+        let pause = Pause {
+            actor: SYSTEM,
+            memory: true,
+            then: Wanted::Running,
+        };
+        self.pause_now(sandbox, pause).await
     }
 
     /// The caller holds the sandbox's turn, and read the sandbox after taking it.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::audit::{self, SYSTEM};
-use berth_model::{Caller, Event, Permission, Sandbox, State, limits};
+use berth_model::{Caller, Event, HostId, Isolation, Permission, Sandbox, State, Wanted, limits};
 use berth_proto::host::MemoryUse;
 use berth_store::{Change, DeadlineChange};
 use futures::StreamExt;
@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::{Connected, Error, Scheduler, access, now};
 
+const MOVE_WAIT: Duration = Duration::from_secs(60);
 const PARALLEL_RESUMES: usize = 4;
 /// So that one which was about to expire can still be reached after a restart.
 const SHORTEST_LIFE_AFTER_RESTART: Duration = Duration::from_secs(10);
@@ -21,6 +22,37 @@ pub struct Resume {
     pub timeout: Option<Duration>,
     /// Boots from the files and leaves the memory behind.
     pub cold: bool,
+}
+
+/// One resume, as it is carried out.
+pub(crate) struct Restart {
+    pub actor: String,
+    pub timeout: Duration,
+    pub cold: bool,
+    /// In place of a placement.
+    pub onto: Option<(HostId, Isolation)>,
+}
+
+impl Restart {
+    /// For a sandbox that nobody asked to pause, with the time that it had left.
+    pub(crate) fn with_time(left: Duration) -> Self {
+        Self {
+            actor: SYSTEM.into(),
+            timeout: left.max(SHORTEST_LIFE_AFTER_RESTART),
+            cold: false,
+            onto: None,
+        }
+    }
+
+    fn asked(actor: String, timeout: Duration, cold: bool) -> Self {
+        let onto = None;
+        Self {
+            actor,
+            timeout,
+            cold,
+            onto,
+        }
+    }
 }
 
 impl Scheduler {
@@ -35,7 +67,9 @@ impl Scheduler {
         self.require(caller, Permission::Sandboxes).await?;
         let timeout = limits::check_timeout(resume.timeout.unwrap_or(limits::DEFAULT_TIMEOUT))?;
         let (sandbox, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
-        let connected = self.wake(sandbox, actor, timeout, resume.cold).await?;
+        let connected = self
+            .wake(sandbox, Restart::asked(actor, timeout, resume.cold))
+            .await?;
         if connected.resumed {
             return Ok(connected);
         }
@@ -51,6 +85,7 @@ impl Scheduler {
 
     /// Gives the sandbox running if it asked to be woken by traffic, and else as it is.
     pub(crate) async fn wake_on_traffic(&self, sandbox: Sandbox) -> Result<Sandbox, Error> {
+        let sandbox = self.await_move(sandbox).await?;
         let asleep = matches!(sandbox.state(), State::Paused | State::Starting);
         // Without its memory, whatever the traffic is meant for would not be there.
         if !asleep
@@ -64,9 +99,23 @@ impl Scheduler {
             .unwrap_or_default();
         let timeout = last_life.max(limits::DEFAULT_TIMEOUT);
         Ok(self
-            .wake(sandbox, "traffic".into(), timeout, false)
+            .wake(sandbox, Restart::asked("traffic".into(), timeout, false))
             .await?
             .sandbox)
+    }
+
+    /// Waits out a move to another host, or a resume, so that traffic sees neither as a pause.
+    pub(crate) async fn await_move(&self, sandbox: Sandbox) -> Result<Sandbox, Error> {
+        let is_on_its_way = sandbox.lifecycle.wanted == Wanted::Running
+            && sandbox.state() != State::Running
+            && sandbox.start_path.is_some();
+        if !is_on_its_way {
+            return Ok(sandbox);
+        }
+        // Whoever has it in hand is done when the turn is ours.
+        let turn = tokio::time::timeout(MOVE_WAIT, self.0.turns.wait(&sandbox.id)).await;
+        drop(turn);
+        self.reload(&sandbox).await
     }
 
     /// Resumes what [`Self::suspend_host`] paused, each with the time that it had left. Gives how
@@ -74,8 +123,8 @@ impl Scheduler {
     pub async fn resume_suspended(&self) -> Result<usize, Error> {
         let suspended = futures::stream::iter(self.store().suspended_sandboxes().await?);
         let resumes = suspended.map(|(sandbox, left)| async move {
-            let (id, timeout) = (sandbox.id.clone(), left.max(SHORTEST_LIFE_AFTER_RESTART));
-            let outcome = self.wake(sandbox, SYSTEM.into(), timeout, false).await;
+            let id = sandbox.id.clone();
+            let outcome = self.wake(sandbox, Restart::with_time(left)).await;
             outcome.inspect_err(
                 |error| tracing::warn!(sandbox = %id, %error, "cannot resume a sandbox"),
             )
@@ -85,32 +134,33 @@ impl Scheduler {
     }
 
     /// Waits for a pause or resume that is under way, and resumes the sandbox if it is then paused.
-    async fn wake(
-        &self,
-        sandbox: Sandbox,
-        actor: String,
-        timeout: Duration,
-        cold: bool,
-    ) -> Result<Connected, Error> {
+    async fn wake(&self, sandbox: Sandbox, restart: Restart) -> Result<Connected, Error> {
         self.operation(|scheduler| async move {
-            let _turn = scheduler.0.turns.wait(&sandbox.id).await;
+            let _turn = scheduler.0.turns.wait(&sandbox.id).await?;
             let mut sandbox = scheduler.reload(&sandbox).await?;
             let resumed = sandbox.state() == State::Paused;
             if resumed {
-                sandbox = scheduler.resume_now(sandbox, &actor, timeout, cold).await?;
+                sandbox = scheduler.resume_now(sandbox, restart).await?;
+            } else if sandbox.state() == State::Starting && sandbox.start_path.is_some() {
+                sandbox = scheduler.finish_start(sandbox).await?;
             }
             Ok(Connected { sandbox, resumed })
         })
         .await
     }
 
-    async fn resume_now(
+    /// The caller holds the sandbox's turn.
+    pub(crate) async fn resume_now(
         &self,
         mut sandbox: Sandbox,
-        actor: &str,
-        timeout: Duration,
-        cold: bool,
+        restart: Restart,
     ) -> Result<Sandbox, Error> {
+        let Restart {
+            actor,
+            timeout,
+            cold,
+            onto,
+        } = restart;
         // The policy may have become stricter during the pause.
         let policy = self.team_policy(sandbox.team).await?;
         let timeout = access::longest_life(&policy).map_or(timeout, |longest| timeout.min(longest));
@@ -118,9 +168,12 @@ impl Scheduler {
         *weakest = (*weakest).max(Some(policy.sandbox.min_isolation));
         let (detail, at) = (json!({ "snapshot": sandbox.snapshot, "cold": cold }), now());
         let change = Change {
-            placement: Some(self.place(&sandbox, &[])?),
+            placement: Some(match onto {
+                Some(host) => host,
+                None => self.place(&sandbox, &[]).await?,
+            }),
             run: Some(at..at + timeout),
-            event: Some(audit::Event::new("sandbox.resume", actor, detail)),
+            event: Some(audit::Event::new("sandbox.resume", &actor, detail)),
             ..Change::default()
         };
         let env = self.store().sandbox_env(sandbox.team, &sandbox.id).await?;

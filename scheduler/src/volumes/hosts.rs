@@ -81,7 +81,8 @@ impl Scheduler {
         };
         // Every replica starts with the same host, which therefore usually has the volume.
         let mut hosts = self.0.fleet.live_hosts();
-        hosts.sort_by_key(|host| host.0.as_u128() ^ id.0.as_u128());
+        let draining = self.0.fleet.draining();
+        hosts.sort_by_key(|host| (!draining.contains(host), host.0.as_u128() ^ id.0.as_u128()));
         // While its host agent restarts, a Firecracker sandbox holds no lock.
         if let Some(host) = self.store().volume_in_use_on(volume.team, id).await? {
             hosts = vec![host];

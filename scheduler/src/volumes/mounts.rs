@@ -52,7 +52,7 @@ impl Scheduler {
             };
             let mut others = self.0.fleet.live_hosts();
             others.retain(|host| *host != holder);
-            let placement = self.place(sandbox, &others).ok();
+            let placement = self.place_near(sandbox, holder, &others).await.ok();
             let Some(placement) = placement.filter(|(host, _)| *host == holder) else {
                 let message = format!(
                     "the volume {name} is in use on a host that cannot take this sandbox, and one \

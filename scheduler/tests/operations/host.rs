@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use berth_model::{HostId, Sandbox};
+use berth_model::{HostId, Sandbox, SnapshotId};
 use berth_proto::guest::Frame;
 use berth_proto::host::control_client::ControlClient;
 use berth_proto::host::host_server::{Host, HostServer};
@@ -24,6 +24,24 @@ pub struct Script {
     pub open_calls: usize,
     /// The answer to every call.
     pub refusal: Option<Status>,
+    /// It starts sandboxes, and the connection breaks before it can say so.
+    pub loses_answers: bool,
+    /// What its snapshots need. Without one it takes none.
+    pub image: Option<SnapshotId>,
+    pub snapshots_taken: usize,
+    pub free_memory_mib: u64,
+    pub platform: &'static str,
+}
+
+impl Script {
+    pub fn roomy(image: Option<SnapshotId>) -> Self {
+        Self {
+            image,
+            free_memory_mib: 100_000,
+            platform: "gvisor usual",
+            ..Self::default()
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -91,6 +109,12 @@ impl ScriptedHost {
             running: running.collect(),
             ended: std::mem::take(&mut script.ended),
             templates: vec!["base".into()],
+            platform: script.platform.into(),
+            capacity: Some(Capacity {
+                max_sandboxes: 1000,
+                memory_mib: script.free_memory_mib,
+                memory_claimed_mib: 0,
+            }),
             ..HostReport::default()
         }
     }
@@ -149,6 +173,9 @@ impl Host for ScriptedHost {
         self.willing()?;
         let id = request.sandbox.clone().unwrap().id;
         self.script().running.entry(id).or_insert(request);
+        if self.script().loses_answers {
+            std::panic::resume_unwind(Box::new("the answer is lost"));
+        }
         let path = StartPath::Pool.into();
         Ok(Response::new(StartResponse { path }))
     }
@@ -180,7 +207,15 @@ impl Host for ScriptedHost {
     }
 
     async fn snapshot(&self, _: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {
-        Err(Status::failed_precondition("this host stores no snapshots"))
+        let mut script = self.script();
+        let Some(image) = script.image else {
+            return Err(Status::failed_precondition("this host stores no snapshots"));
+        };
+        script.snapshots_taken += 1;
+        Ok(Response::new(SnapshotResponse {
+            root: image.to_string(),
+            ..SnapshotResponse::default()
+        }))
     }
 
     async fn thaw(&self, request: Request<ThawRequest>) -> Answer<ThawResponse> {
@@ -220,6 +255,14 @@ impl Host for ScriptedHost {
             host.script().open_calls -= 1;
         });
         Ok(Response::new(ReceiverStream::new(frames)))
+    }
+
+    async fn create_watcher(&self, _: Request<GuestOpen>) -> Answer<WatcherResponse> {
+        Err(Status::failed_precondition("this host has no files"))
+    }
+
+    async fn poll_watcher(&self, _: Request<PollWatcherRequest>) -> Answer<WatcherResponse> {
+        Err(Status::failed_precondition("this host has no files"))
     }
 
     async fn metrics(&self, request: Request<MetricsRequest>) -> Answer<MetricsResponse> {

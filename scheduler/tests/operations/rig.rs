@@ -6,10 +6,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use berth_model::audit::Filter;
-use berth_model::{Caller, Sandbox, SandboxFilter, State};
+use berth_model::{Caller, Sandbox, SandboxFilter, SnapshotId, State};
 use berth_proto::transport;
 use berth_scheduler::{
-    Bootstrap, Error, ErrorKind, NewSandbox, PageRequest, PolicyChange, Scheduler, SchedulerConfig,
+    Bootstrap, Error, ErrorKind, FleetTerms, NewSandbox, PageRequest, PolicyChange, Scheduler,
+    SchedulerConfig,
 };
 use berth_store::Store;
 use berth_store::local::{LocalPostgres, LocalRedis};
@@ -18,7 +19,7 @@ use tempfile::TempDir;
 use tokio::sync::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::host::ScriptedHost;
+use crate::host::{Script, ScriptedHost};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -119,6 +120,31 @@ impl Rig {
             dir,
             _postgres: postgres,
         }
+    }
+
+    /// Has leases that no test waits out, and hosts that have room and can take snapshots.
+    pub async fn fleet() -> Self {
+        let mut rig = Self::new().await;
+        rig.config.fleet = Some(FleetTerms {
+            lease: Duration::from_secs(300),
+            margin: Duration::from_secs(300),
+            certificate_life: Duration::from_secs(3600),
+        });
+        rig.restart().await;
+        let (store, image) = (rig.scheduler.store(), SnapshotId::random());
+        store.begin_image(image, PATIENCE * 10).await.unwrap();
+        *rig.host.script() = Script::roomy(Some(image));
+        rig.host.report().await;
+        rig
+    }
+
+    /// Another host like a fleet's first, but for `change`.
+    pub async fn add_host_with(&self, change: impl FnOnce(&mut Script)) -> ScriptedHost {
+        let host = self.add_host().await;
+        *host.script() = Script::roomy(self.host.script().image);
+        change(&mut host.script());
+        host.report().await;
+        host
     }
 
     pub async fn admin(&self) -> Caller {

@@ -15,12 +15,9 @@ use super::messages::filesystem::{
     ListDirResponse, MoveRequest, PathRequest, WatchRequest, WatchResponse, Watcher, WatcherEvents,
 };
 use super::rpc;
-use super::watchers::Watchers;
-use crate::guest::{Answers, Guest, GuestError};
+use crate::guest::GuestError;
 
-pub(super) struct FilesystemService {
-    pub watchers: Watchers,
-}
+pub(super) struct FilesystemService;
 
 impl Filesystem for FilesystemService {
     async fn stat(
@@ -81,7 +78,9 @@ impl Filesystem for FilesystemService {
         context: RequestContext,
         request: ServiceRequest<'_, WatchRequest>,
     ) -> ServiceResult<ServiceStream<WatchResponse>> {
-        let answers = watch(&rpc::guest(&context)?, request.to_owned_message()).await?;
+        let call = watch(request.to_owned_message());
+        let mut answers = rpc::guest(&context)?.ask(call).await?;
+        answers.ready().await?;
         let respond = |kind| WatchResponse { kind: Some(kind) };
         let translate = move |body| match body {
             Body::FileEvent(event) => Ok(respond(Kind::Filesystem(Box::new(event.into())))),
@@ -97,9 +96,8 @@ impl Filesystem for FilesystemService {
         context: RequestContext,
         request: ServiceRequest<'_, WatchRequest>,
     ) -> ServiceResult<Watcher> {
-        let guest = rpc::guest(&context)?;
-        let answers = watch(&guest, request.to_owned_message()).await?;
-        let watcher_id = self.watchers.add(&guest.route().sandbox, answers)?;
+        let call = watch(request.to_owned_message());
+        let watcher_id = rpc::guest(&context)?.create_watcher(call).await?;
         Response::ok(Watcher { watcher_id })
     }
 
@@ -109,8 +107,7 @@ impl Filesystem for FilesystemService {
         request: ServiceRequest<'_, Watcher>,
     ) -> ServiceResult<WatcherEvents> {
         let guest = rpc::guest(&context)?;
-        let sandbox = &guest.route().sandbox;
-        let events = self.watchers.take_events(sandbox, request.watcher_id)?;
+        let events = guest.watcher_events(request.watcher_id).await?;
         let events = events.into_iter().map(Event::from).collect();
         Response::ok(WatcherEvents { events })
     }
@@ -121,8 +118,7 @@ impl Filesystem for FilesystemService {
         request: ServiceRequest<'_, Watcher>,
     ) -> ServiceResult<Empty> {
         let guest = rpc::guest(&context)?;
-        let sandbox = &guest.route().sandbox;
-        self.watchers.remove(sandbox, request.watcher_id)?;
+        guest.remove_watcher(request.watcher_id).await?;
         Response::ok(Empty {})
     }
 }
@@ -132,17 +128,13 @@ async fn describe(context: &RequestContext, call: Call) -> ServiceResult<EntryRe
     Response::ok(EntryResponse { entry })
 }
 
-/// Returns once every later change will be seen.
-async fn watch(guest: &Guest, request: WatchRequest) -> Result<Answers, GuestError> {
-    let call = Call::Watch(guest::Watch {
+fn watch(request: WatchRequest) -> Call {
+    Call::Watch(guest::Watch {
         path: request.path,
         recursive: request.recursive,
         include_entry: request.include_entry,
         allow_network_mounts: request.allow_network_mounts,
-    });
-    let mut answers = guest.ask(call).await?;
-    answers.ready().await?;
-    Ok(answers)
+    })
 }
 
 impl From<guest::Entry> for Entry {

@@ -8,7 +8,6 @@ mod filesystem;
 mod process;
 mod rpc;
 mod signature;
-mod watchers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +23,6 @@ use berth_proto::guest::request::Call;
 use berth_scheduler::{Route, Scheduler, Tokens};
 use http::StatusCode;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 
 use self::signature::Signatures;
 use super::{ACCESS_TOKEN, ApiError, FILES_PATH, carries};
@@ -56,16 +54,12 @@ struct Envd {
 }
 
 /// Requests carry their [`Target`] as an extension, but for signed URLs that name no sandbox.
-pub(crate) fn router(
-    scheduler: Scheduler,
-    config: &ApiConfig,
-    shutdown: CancellationToken,
-) -> Router {
+pub(crate) fn router(scheduler: Scheduler, config: &ApiConfig) -> Router {
     let envd = Envd {
         scheduler,
         signatures: Arc::new(Signatures::new(config)),
     };
-    let services = rpc::service(shutdown);
+    let services = rpc::service();
     Router::new()
         .route_service("/process.Process/{method}", services.clone())
         .route_service("/filesystem.Filesystem/{method}", services)

@@ -14,11 +14,9 @@ use connectrpc::{
 };
 use http::header;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 
 use super::filesystem::FilesystemService;
 use super::process::ProcessService;
-use super::watchers::Watchers;
 use crate::e2b::ApiError;
 use crate::guest::{Answers, Guest, GuestError};
 
@@ -27,11 +25,10 @@ const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const DEFAULT_KEEPALIVE_SECONDS: u64 = 90;
 const MAX_KEEPALIVE_SECONDS: u64 = 3600;
 
-pub(super) fn service(shutdown: CancellationToken) -> ConnectRpcService {
-    let watchers = Watchers::new(shutdown);
+pub(super) fn service() -> ConnectRpcService {
     let router = Router::new()
         .add_service(Arc::new(ProcessService))
-        .add_service(Arc::new(FilesystemService { watchers }));
+        .add_service(Arc::new(FilesystemService));
     let limits = Limits::default()
         .with_max_request_body_size(MAX_MESSAGE_BYTES)
         .with_max_message_size(MAX_MESSAGE_BYTES);

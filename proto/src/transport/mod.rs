@@ -1,4 +1,9 @@
-//! How the control plane and host agents connect to each other.
+//! How the control plane and host agents connect to each other: by Unix sockets on one machine, and
+//! by mutual TLS in a fleet.
+
+mod dial;
+mod incoming;
+mod tls;
 
 use std::io;
 use std::os::unix::fs::PermissionsExt;
@@ -9,12 +14,18 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{UnixListener, UnixStream};
 use tonic::transport::{Channel, Endpoint, Server};
 
+pub use self::dial::{check_address, tls_channel};
+pub use self::incoming::Listener;
+pub use self::tls::{Credentials, Peer};
+
 /// All that a call whose reader has stalled can hold in memory.
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 /// As large as HTTP/2 allows, so that stalled calls do not hold up the others.
 const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
 const FRAME_BYTES: u32 = 256 << 10;
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
+/// A server drops the calls of a client that has been silent for twice this long.
+const SERVER_PING_INTERVAL: Duration = Duration::from_secs(20);
 
 /// The form in which a host announces a Unix socket.
 pub fn unix_address(path: &Path) -> String {
@@ -31,11 +42,22 @@ pub fn channel(address: &str) -> io::Result<Channel> {
         let path = path.clone();
         async move { UnixStream::connect(path).await.map(TokioIo::new) }
     });
-    Ok(Endpoint::from_static("http://berth")
+    Ok(endpoint()
         .connect_timeout(CONNECT_WAIT)
+        .connect_with_connector_lazy(connector))
+}
+
+fn endpoint() -> Endpoint {
+    Endpoint::from_static("http://berth")
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .connect_with_connector_lazy(connector))
+}
+
+/// Whether a call failed before it was sent, so that it certainly had no effect.
+pub fn was_never_sent(status: &tonic::Status) -> bool {
+    let first = std::error::Error::source(status);
+    std::iter::successors(first, |error| error.source())
+        .any(|error| error.is::<tonic::ConnectError>())
 }
 
 pub fn server() -> Server {
@@ -43,6 +65,8 @@ pub fn server() -> Server {
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
+        .http2_keepalive_interval(Some(SERVER_PING_INTERVAL))
+        .http2_keepalive_timeout(Some(SERVER_PING_INTERVAL))
         // Hanging up is how a guest call ends, so many early resets are no attack here.
         .http2_max_pending_accept_reset_streams(Some(4096))
 }

@@ -1,0 +1,137 @@
+//! Hosts' leases, which run by the control plane's uptime, and turns at a sandbox. Across teams.
+
+use std::time::Duration;
+
+use berth_model::{HostId, Sandbox, SandboxId};
+use chrono::{DateTime, Utc};
+use uuid::Uuid;
+
+use crate::sandbox_row::{all, sandbox_query};
+use crate::{Standing, Store, StoreError};
+
+/// Sandboxes that one query hands over to be given up or moved.
+const BATCH: i64 = 256;
+
+pub struct Contact {
+    pub standing: Standing,
+    /// Changes with anything in the host's sandboxes that the host must follow.
+    pub digest: String,
+    pub has_overdue: bool,
+}
+
+impl Store {
+    pub async fn tick_fleet_clock(&self) -> Result<(), StoreError> {
+        let tick = sqlx::query!(
+            "UPDATE fleet_clock
+             SET uptime = uptime + counted_since(ticked_at), ticked_at = clock_timestamp()
+             WHERE commit_durably(false)"
+        );
+        tick.execute(&self.db).await?;
+        Ok(())
+    }
+
+    /// Notes contact with a host, and with `seen_at` that it was a report. Gives `None` for one
+    /// that is unknown or removed. The margin on a lease covers a write that a crash loses.
+    pub async fn hear_host(
+        &self,
+        host: HostId,
+        seen_at: Option<DateTime<Utc>>,
+    ) -> Result<Option<Contact>, StoreError> {
+        let heard = sqlx::query!(
+            r#"WITH heard AS (
+                   UPDATE hosts SET heard_at = fleet_uptime(), seen_at = coalesce($2, seen_at)
+                   WHERE id = $1 AND removed_at IS NULL AND commit_durably(false)
+                   RETURNING lost, draining
+               ), held AS (
+                   SELECT min(deadline) AS first_deadline, sum(hash_record_extended(
+                       (sandboxes.id, generation, wanted, observed, deadline,
+                           rules_version + access_version), 0
+                   )) AS digest
+                   FROM sandboxes JOIN teams ON teams.id = team
+                   WHERE host = $1 AND observed IN ('starting', 'running')
+               )
+               SELECT lost, draining, first_deadline, digest::text FROM heard, held"#,
+            host.0,
+            seen_at,
+        );
+        Ok(heard.fetch_optional(&self.db).await?.map(|row| Contact {
+            standing: Standing {
+                draining: row.draining,
+                lost: row.lost,
+                removed: false,
+            },
+            digest: row.digest.unwrap_or_default(),
+            has_overdue: row
+                .first_deadline
+                .is_some_and(|first| Some(first) <= seen_at),
+        }))
+    }
+
+    /// Marks the hosts that have been silent for this much uptime, and gives their names.
+    pub async fn mark_lost_hosts(&self, silence: Duration) -> Result<Vec<String>, StoreError> {
+        let marked = sqlx::query_scalar!(
+            "UPDATE hosts SET lost = true
+             WHERE NOT lost AND heard_at + make_interval(secs => $1) < (SELECT fleet_uptime())
+             RETURNING name",
+            silence.as_secs_f64(),
+        );
+        Ok(marked.fetch_all(&self.db).await?)
+    }
+
+    /// Some of what lost hosts held, or one of them.
+    pub async fn sandboxes_on_lost_hosts(
+        &self,
+        only: Option<HostId>,
+    ) -> Result<Vec<Sandbox>, StoreError> {
+        let rows = sandbox_query!(
+            "SELECT",
+            "FROM sandboxes WHERE observed IN ('starting', 'running')
+                 AND host = ANY(ARRAY(SELECT id FROM hosts WHERE lost AND id = coalesce($1, id)))
+             LIMIT $2",
+            only.map(|host| host.0),
+            BATCH,
+        );
+        all(rows.fetch_all(&self.db).await?)
+    }
+
+    pub async fn mark_host_found(&self, host: HostId) -> Result<(), StoreError> {
+        let update = sqlx::query!("UPDATE hosts SET lost = false WHERE id = $1", host.0);
+        update.execute(&self.db).await?;
+        Ok(())
+    }
+
+    /// Takes or extends the turn at a sandbox. Gives false while another holds it.
+    pub async fn hold_turn(
+        &self,
+        sandbox: &SandboxId,
+        holder: Uuid,
+        time: Duration,
+    ) -> Result<bool, StoreError> {
+        let hold = sqlx::query!(
+            "INSERT INTO turns VALUES ($1, $2, now() + make_interval(secs => $3))
+             ON CONFLICT (sandbox) DO UPDATE SET holder = $2, held_until = excluded.held_until
+             WHERE turns.holder = $2 OR turns.held_until < now()",
+            sandbox.as_str(),
+            holder,
+            time.as_secs_f64(),
+        );
+        Ok(hold.execute(&self.db).await?.rows_affected() == 1)
+    }
+
+    pub async fn end_turn(&self, sandbox: &SandboxId, holder: Uuid) -> Result<(), StoreError> {
+        let delete = sqlx::query!(
+            "DELETE FROM turns WHERE sandbox = $1 AND holder = $2",
+            sandbox.as_str(),
+            holder,
+        );
+        delete.execute(&self.db).await?;
+        Ok(())
+    }
+
+    /// Those whose holder died.
+    pub async fn prune_turns(&self) -> Result<(), StoreError> {
+        let delete = sqlx::query!("DELETE FROM turns WHERE held_until < now()");
+        delete.execute(&self.db).await?;
+        Ok(())
+    }
+}
