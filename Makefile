@@ -8,7 +8,7 @@ RELEASE_BUILD := $(TARGET_DIR)/release/berth
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
 .PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra test-fleet fleet \
-	test-templates package test-package test-nomad python-packages sqlx setup setup-tests
+	test-agents test-templates package test-package test-nomad python-packages sqlx setup setup-tests
 .NOTPARALLEL:
 
 # Flags for `berth up` go in ARGS: make run ARGS='--listen 127.0.0.1:8080'
@@ -23,7 +23,7 @@ test: lint test-rust test-clients test-infra
 lint: setup-tests
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p*
+	shellcheck .ci/run infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
 
 test-rust: setup-tests
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT)
@@ -64,6 +64,10 @@ test-fleet: setup-tests
 fleet: setup-tests
 	cargo build --locked --workspace
 	exec $(SUDO) $(TARGET_DIR)/debug/berth-test-fleet $(ARGS)
+
+# Downloads Claude Code, and has it make a tool call against a mock model.
+test-agents: setup-tests
+	cargo test --locked --package berth --test e2e $(AS_ROOT) -- --ignored workplace::agents::
 
 # Benchmarks and flags go in ARGS: make bench ARGS='create --samples 100'
 bench: setup

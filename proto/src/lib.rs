@@ -1,6 +1,8 @@
 //! Berth's contracts: the guest protocol, and with the `grpc` feature the gRPC services.
 
 #[cfg(feature = "grpc")]
+pub mod changes;
+#[cfg(feature = "grpc")]
 pub mod transport;
 pub mod wire;
 

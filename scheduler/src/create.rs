@@ -145,7 +145,10 @@ impl Scheduler {
             metadata: request.metadata.clone(),
             settings: Settings {
                 default_user: defaults.user.clone(),
-                default_workdir: defaults.workdir.clone(),
+                default_workdir: match request.settings.default_workdir.as_str() {
+                    "" => defaults.workdir.clone(),
+                    asked => asked.to_owned(),
+                },
                 ..request.settings.clone()
             },
             lifecycle: Lifecycle::NEW,

@@ -11,6 +11,7 @@ mod audit;
 mod auth;
 pub mod builds;
 mod cache;
+mod changes;
 mod control;
 mod create;
 mod deadline;
@@ -55,6 +56,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use approvals::Webhook;
 pub use audit::{MAX_AUDIT_ROWS, MAX_AUDIT_WAIT, Verification};
+pub use changes::ChangesEvent;
 pub use error::{Error, ErrorKind};
 pub use guest::{GuestCall, GuestFrames, GuestSender};
 pub use hosts::{FleetTerms, Host, HostState};

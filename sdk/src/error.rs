@@ -36,6 +36,12 @@ pub enum Error {
     /// The answer is not one that Berth gives.
     #[error("unexpected answer ({0}); check that BERTH_URL leads to a Berth server")]
     Unexpected(String),
+    /// A file on this machine, or git, failed.
+    #[error("{0}")]
+    Local(String),
+    /// Changes collide with the folder's own, or are not safe to apply. Nothing was changed.
+    #[error("nothing was applied, because of {} path(s) with a conflict", .0.len())]
+    Conflict(Vec<crate::Obstacle>),
 }
 
 impl Error {

@@ -18,11 +18,13 @@
 
 mod approvals;
 mod audit;
+mod changes;
 mod channel;
 mod client;
 mod command;
 mod error;
 mod files;
+mod folder;
 mod hosts;
 mod observe;
 mod policy;
@@ -38,10 +40,12 @@ mod webhooks;
 
 pub use approvals::{Approval, ApprovalScope};
 pub use audit::{AuditFilter, AuditFormat, AuditRow, Verification};
+pub use changes::{Changes, Commit, FileChange, Mode, Selection};
 pub use client::Client;
 pub use command::{Command, ExitStatus, Output, ProcessInfo};
 pub use error::{Error, Result};
 pub use files::{Download, FileInfo, FileKind};
+pub use folder::{COPY_DIRECTORY, Copied, CopyOptions, Folder, Obstacle, Withheld};
 pub use hosts::{Host, JoinToken};
 pub use observe::{LogLine, Port, Sample};
 pub use policy::{Decision, Policy};

@@ -2,7 +2,7 @@
 
 use berth_proto::public::exec_request::Message;
 use berth_proto::public::sandboxes_client::SandboxesClient;
-use berth_proto::public::{self, ExecRequest, ExecResponse, ExecStart, exec_response};
+use berth_proto::public::{self, ExecAttach, ExecRequest, ExecResponse, ExecStart, exec_response};
 use berth_proto::wire::CHUNK_BYTES;
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -53,7 +53,7 @@ pub enum Event {
     Exit(ExitStatus),
 }
 
-/// A running command. Dropping it before it has ended kills the command.
+/// A running command. Dropping it before it has ended kills the command, unless that has a tag.
 #[derive(Debug)]
 pub struct Process {
     pid: u32,
@@ -72,9 +72,32 @@ pub struct ProcessInput(mpsc::Sender<Message>);
 impl Sandbox {
     /// Starts a command and streams its input and output. It has no time limit but its own.
     pub async fn spawn(&self, command: Command, input: Input) -> Result<Process> {
+        let start = self.exec_start(command, input);
+        self.join(Message::Start(start)).await
+    }
+
+    /// Like [`Self::spawn`], but the command outlives its [`Process`], and [`Self::attach`] finds
+    /// it again by `tag`.
+    pub async fn spawn_tagged(&self, command: Command, input: Input, tag: &str) -> Result<Process> {
+        let start = ExecStart {
+            keep_running: true,
+            tag: tag.to_owned(),
+            ..self.exec_start(command, input)
+        };
+        self.join(Message::Start(start)).await
+    }
+
+    /// Joins a running command, and leaves it running. What it wrote before is not repeated.
+    pub async fn attach(&self, tag: &str) -> Result<Process> {
+        let (sandbox, tag) = (self.id().to_owned(), tag.to_owned());
+        self.join(Message::Attach(ExecAttach { sandbox, tag }))
+            .await
+    }
+
+    fn exec_start(&self, command: Command, input: Input) -> ExecStart {
         let milliseconds = |timeout: std::time::Duration| timeout.as_millis().max(1);
         let timeout_ms = command.timeout.map_or(0, milliseconds);
-        let start = Message::Start(ExecStart {
+        ExecStart {
             sandbox: self.id().to_owned(),
             argv: command.argv,
             env: command.env.into_iter().collect(),
@@ -89,10 +112,13 @@ impl Sandbox {
                 Input::None | Input::Pipe => None,
             },
             timeout_ms: timeout_ms.try_into().unwrap_or(u64::MAX),
-            keep_running: false,
-        });
+            ..ExecStart::default()
+        }
+    }
+
+    async fn join(&self, first: Message) -> Result<Process> {
         let (sender, receiver) = mpsc::channel(QUEUED_MESSAGES);
-        let messages = stream::iter([start]).chain(ReceiverStream::new(receiver));
+        let messages = stream::iter([first]).chain(ReceiverStream::new(receiver));
         let dropped = CancellationToken::new();
         let _hang_up = dropped.clone().drop_guard();
         let messages = messages.take_until(dropped.cancelled_owned());

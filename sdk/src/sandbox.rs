@@ -30,6 +30,9 @@ pub struct NewSandbox {
     pub on_timeout: Option<String>,
     /// A command, a file call or traffic to a port resumes it from a pause.
     pub auto_resume: bool,
+    /// Where commands start. `~` and relative paths start at the user's home.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
     /// Variables for every command.
     pub env: BTreeMap<String, String>,
     /// The caller's own labels, by which [`Client::list`] can filter.

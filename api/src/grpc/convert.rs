@@ -20,6 +20,7 @@ impl From<proto::CreateRequest> for CreateSandbox {
             isolation: request.isolation,
             on_timeout: request.on_timeout,
             auto_resume: request.auto_resume,
+            workdir: request.workdir,
             env: request.env.into_iter().collect(),
             metadata: request.metadata.into_iter().collect(),
             secrets: request.secrets,

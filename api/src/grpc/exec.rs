@@ -5,7 +5,7 @@ use std::time::Duration;
 use berth_model::Caller;
 use berth_proto::guest::Start;
 use berth_proto::public::exec_request::Message;
-use berth_proto::public::{ExecRequest, ExecResponse, ExecStart, exec_response};
+use berth_proto::public::{ExecAttach, ExecRequest, ExecResponse, ExecStart, exec_response};
 use futures::Stream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
@@ -21,21 +21,14 @@ pub(super) async fn run(
     mut requests: Streaming<ExecRequest>,
 ) -> Result<impl Stream<Item = Result<ExecResponse>> + use<>> {
     let first = message_within(FIRST_MESSAGE_WAIT, &mut requests).await?;
-    let Some(Message::Start(request)) = first.and_then(|request| request.message) else {
-        return Err(ApiError::invalid("the first message must be `start`"));
-    };
-    let guest = api.enter(caller, &request.sandbox, &request.user).await?;
-    let keep_running = request.keep_running;
-    let start = translate(request)?;
-    let takes_input = start.stdin || start.terminal.is_some();
-    let (mut running, input) = Running::start(guest.clone(), start).await?;
-    if keep_running {
-        running.keep_running();
-    }
-    let feeder = Feeder {
-        guest,
-        pid: running.pid,
-        input: takes_input.then_some(input),
+    let (mut running, feeder) = match first.and_then(|request| request.message) {
+        Some(Message::Start(request)) => start(api, caller, request).await?,
+        Some(Message::Attach(request)) => attach(api, caller, request).await?,
+        _ => {
+            return Err(ApiError::invalid(
+                "the first message must be `start` or `attach`",
+            ));
+        }
     };
     // A task of its own, so that a caller who is slow to read can still send a signal.
     let mut feeding = AbortOnDropHandle::new(tokio::spawn(feeder.run(requests)));
@@ -65,6 +58,26 @@ pub(super) async fn run(
     })
 }
 
+async fn start(api: &Api, caller: &Caller, request: ExecStart) -> Result<(Running, Feeder)> {
+    let guest = api.enter(caller, &request.sandbox, &request.user).await?;
+    let keep_running = request.keep_running;
+    let start = translate(request)?;
+    let takes_input = start.stdin || start.terminal.is_some();
+    let (mut running, input) = Running::start(guest.clone(), start).await?;
+    if keep_running {
+        running.keep_running();
+    }
+    let (pid, input) = (running.pid, takes_input.then_some(input));
+    Ok((running, Feeder { guest, pid, input }))
+}
+
+async fn attach(api: &Api, caller: &Caller, request: ExecAttach) -> Result<(Running, Feeder)> {
+    let guest = api.enter(caller, &request.sandbox, "").await?;
+    let (running, input) = Running::attach(guest.clone(), request.tag).await?;
+    let (pid, input) = (running.pid, Some(input));
+    Ok((running, Feeder { guest, pid, input }))
+}
+
 fn translate(request: ExecStart) -> Result<Start> {
     let terminal = request
         .terminal
@@ -74,7 +87,7 @@ fn translate(request: ExecStart) -> Result<Start> {
         terminal: terminal.transpose()?,
         stdin: request.stdin,
         timeout_ms: command::timeout_ms(Duration::from_millis(request.timeout_ms))?,
-        ..Start::default()
+        tag: request.tag,
     })
 }
 
@@ -121,6 +134,7 @@ impl Feeder {
             }
             Some(Message::Signal(signal)) => command::signal(&self.guest, self.pid, signal).await?,
             Some(Message::Start(_)) => return Err(ApiError::invalid("`start` came twice")),
+            Some(Message::Attach(_)) => return Err(ApiError::invalid("`attach` must come first")),
             None => {
                 return Err(ApiError::invalid(
                     "a message is empty or of an unknown kind",

@@ -106,11 +106,24 @@ pub(crate) struct Running {
 
 impl Running {
     pub async fn start(guest: Guest, start: Start) -> Result<(Self, Input)> {
+        let limit = Duration::from_millis(start.timeout_ms);
+        Self::open(guest, Call::Start(start), limit).await
+    }
+
+    /// Joins the command that has this tag. Dropping the result leaves it running.
+    pub async fn attach(guest: Guest, tag: String) -> Result<(Self, Input)> {
+        let by = Some(selector::By::Tag(tag));
+        let process = Some(Selector { by });
+        let call = Call::Attach(guest::Attach { process });
+        Self::open(guest, call, Duration::ZERO).await
+    }
+
+    async fn open(guest: Guest, call: Call, limit: Duration) -> Result<(Self, Input)> {
         // A task of its own, so that a caller who hangs up before the process ID has come still
         // leaves a `Running` to be dropped.
         let starting = tokio::spawn(berth_telemetry::carry(async move {
-            let limit = Duration::from_millis(start.timeout_ms);
-            let (input, mut answers) = guest.open(Call::Start(start)).await?;
+            let is_ours = matches!(call, Call::Start(_));
+            let (input, mut answers) = guest.open(call).await?;
             let Body::Started(started) = answers.first().await? else {
                 return Err(GuestError::Unexpected);
             };
@@ -118,7 +131,7 @@ impl Running {
                 pid: started.pid,
                 answers,
                 deadline: (!limit.is_zero()).then(|| Instant::now() + limit),
-                kill_through: Some(guest),
+                kill_through: is_ours.then_some(guest),
             };
             Ok((running, input))
         }));

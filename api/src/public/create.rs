@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use utoipa::ToSchema;
 
+use super::files::check_path;
 use super::volumes::VolumeMount;
 use super::{Api, Result, views};
 
@@ -33,6 +34,8 @@ pub(crate) struct CreateSandbox {
     /// A command, a file call or traffic to a port resumes it from a pause.
     #[serde(default)]
     pub auto_resume: bool,
+    /// Where commands start. `~` and relative paths start at the user's home.
+    pub workdir: Option<String>,
     /// Variables for every command.
     #[serde(default)]
     #[schema(value_type = BTreeMap<String, String>)]
@@ -118,6 +121,7 @@ impl Api {
                     .map_err(berth_scheduler::Error::from)?,
                 on_timeout: on_timeout.map_err(berth_scheduler::Error::from)?,
                 auto_resume: request.auto_resume,
+                default_workdir: check_path(request.workdir.unwrap_or_default())?,
                 ..Settings::default()
             },
             access: Access {

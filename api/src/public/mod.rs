@@ -1,5 +1,6 @@
 //! What our REST and gRPC APIs share, so that each rule and each error is written once.
 
+pub(crate) mod changes;
 pub(crate) mod command;
 pub(crate) mod create;
 mod error;

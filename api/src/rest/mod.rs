@@ -2,6 +2,7 @@
 
 mod approvals;
 mod audit;
+mod changes;
 mod exec;
 mod extract;
 mod files;
@@ -46,6 +47,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(files::routes())
         .merge(overview::routes())
         .merge(volumes::routes())
+        .merge(changes::routes())
         .merge(observe::routes())
         .merge(pools::routes())
         .merge(quotas::routes())

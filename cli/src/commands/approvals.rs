@@ -52,7 +52,7 @@ impl Approvals {
 }
 
 /// What the guest wrote stands behind a bar, so that it cannot pass for another request.
-fn describe(approval: &Approval) -> Vec<String> {
+pub(super) fn describe(approval: &Approval) -> Vec<String> {
     let left = show_duration(approval.expires_at - Utc::now());
     let mut lines = vec![
         format!("{}  expires in {left}", approval.id),

@@ -173,7 +173,7 @@ fn cells(row: &AuditRow) -> [String; 7] {
     ]
 }
 
-fn brief(detail: &Value) -> String {
+pub(super) fn brief(detail: &Value) -> String {
     let fields = detail
         .as_object()
         .into_iter()

@@ -81,6 +81,24 @@ impl Shell {
 }
 
 impl Exec {
+    /// As `berth exec SANDBOX -- ARGV…`.
+    pub(super) fn piped(sandbox: &Sandbox, argv: Vec<String>) -> Self {
+        let place = Place {
+            sandbox: sandbox.id().to_owned(),
+            user: None,
+            cwd: None,
+            env: Vec::new(),
+        };
+        Self {
+            place,
+            timeout: None,
+            tty: false,
+            no_stdin: false,
+            detach: false,
+            argv,
+        }
+    }
+
     /// A failure of our own has a status apart from those that commands commonly give.
     pub async fn run(self, client: &Client, output: Output) -> Result<ExitCode> {
         match self.execute(client, output).await {
@@ -179,14 +197,14 @@ async fn feed_input(input: ProcessInput) -> Result<()> {
     outcome
 }
 
-async fn feed_size(input: ProcessInput) -> Result<()> {
+pub(super) async fn feed_size(input: ProcessInput) -> Result<()> {
     let mut changes = signal(SignalKind::window_change())?;
     // The first round covers a change while the command was starting.
     while input.resize(terminal::size()).await.is_ok() && changes.recv().await.is_some() {}
     Ok(())
 }
 
-fn ending_signals() -> io::Result<impl Stream<Item = i32> + Unpin> {
+pub(super) fn ending_signals() -> io::Result<impl Stream<Item = i32> + Unpin> {
     let kinds = [
         SignalKind::interrupt(),
         SignalKind::terminate(),
@@ -220,7 +238,7 @@ async fn pass_signals(
     std::future::pending().await
 }
 
-async fn deliver(process: &mut Process, output: Output) -> Result<ExitStatus> {
+pub(super) async fn deliver(process: &mut Process, output: Output) -> Result<ExitStatus> {
     if output.is_json() {
         let captured = capture(process).await?;
         output.item(&captured, "")?;
@@ -261,7 +279,7 @@ async fn capture(process: &mut Process) -> Result<berth_sdk::Output> {
     })
 }
 
-fn conclude(status: ExitStatus, sandbox: &Sandbox) -> u8 {
+pub(super) fn conclude(status: ExitStatus, sandbox: &Sandbox) -> u8 {
     if status.timed_out {
         output::note("the command was killed at its time limit; raise --timeout");
         return TIMED_OUT;

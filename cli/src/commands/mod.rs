@@ -15,9 +15,11 @@ mod secret;
 mod state;
 mod template;
 mod terminal;
+mod tui;
 mod values;
 mod volume;
 mod webhook;
+mod workplace;
 
 use std::process::ExitCode;
 
@@ -31,6 +33,18 @@ use crate::output::{self, Output};
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Start a coding agent on a copy of this folder
+    Run(workplace::Run),
+    /// Go back to an agent's terminal
+    Attach(workplace::Attach),
+    /// Show what an agent changed in its copy
+    Diff(workplace::Diff),
+    /// Merge an agent's changes into this folder
+    Apply(workplace::Apply),
+    /// List the agents that `run` knows
+    Agents(workplace::Agents),
+    /// Watch sandboxes and denials, and decide waiting requests
+    Tui,
     /// Create a sandbox and print its ID
     Create(sandboxes::Create),
     /// List sandboxes
@@ -105,6 +119,12 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
 async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
     let client = Client::from_env;
     match command {
+        Command::Run(run) => return run.run(&client()?, output).await,
+        Command::Attach(attach) => return attach.run(&client()?, output).await,
+        Command::Diff(diff) => diff.run(&client()?, output).await?,
+        Command::Apply(apply) => return apply.run(&client()?, output).await,
+        Command::Agents(agents) => agents.run(output)?,
+        Command::Tui => tui::run(&client()?, output).await?,
         Command::Create(create) => create.run(&client()?, output).await?,
         Command::Ls(list) => list.run(&client()?, output).await?,
         Command::Exec(exec) => return exec.run(&client()?, output).await,

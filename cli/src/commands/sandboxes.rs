@@ -74,6 +74,7 @@ impl Create {
             isolation: self.isolation,
             on_timeout: self.on_timeout,
             auto_resume: self.auto_resume,
+            workdir: None,
             env: self.env.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
             secrets: self.secrets,

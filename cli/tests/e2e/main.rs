@@ -20,3 +20,4 @@ mod telemetry;
 mod templates;
 mod tls;
 mod volumes;
+mod workplace;

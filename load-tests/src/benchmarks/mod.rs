@@ -1,6 +1,7 @@
 //! The list of benchmarks. To add one, write a module that returns figures and name it here.
 
 mod bare_runtime;
+mod copy;
 mod create;
 mod gateway;
 mod pause;
@@ -29,12 +30,15 @@ pub enum Benchmark {
     Pause,
     /// A template's rebuild with nothing changed, against its first build
     Rebuild,
+    /// Copying a repository of 20,000 files in, against a tar pipe
+    Copy,
 }
 
 impl Benchmark {
     pub async fn run(self, options: &Options) -> Result<Vec<Figure>> {
         match self {
             Self::Create => create::run(options).await,
+            Self::Copy => copy::run(options).await,
             Self::Transfer => transfer::run(options).await,
             Self::Pause => pause::run(options).await,
             Self::Rebuild => rebuild::run(options).await,

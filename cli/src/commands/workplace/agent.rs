@@ -1,0 +1,185 @@
+//! Agents' files: the built-in ones, and the user's own. The folder being copied is never searched
+//! for one, since it could choose the sandbox's secrets and hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use crate::commands::input;
+use crate::output::Output;
+
+const BUILT_IN: [(&str, &str); 7] = [
+    ("claude", include_str!("../../../agents/claude.toml")),
+    ("codex", include_str!("../../../agents/codex.toml")),
+    ("copilot", include_str!("../../../agents/copilot.toml")),
+    ("droid", include_str!("../../../agents/droid.toml")),
+    ("gemini", include_str!("../../../agents/gemini.toml")),
+    ("opencode", include_str!("../../../agents/opencode.toml")),
+    ("shell", include_str!("../../../agents/shell.toml")),
+];
+const MAX_NAME_CHARS: usize = 32;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Agent {
+    /// From its file's name.
+    #[serde(skip_deserializing)]
+    pub name: String,
+    /// A script that runs once for the team, without secrets or the folder.
+    pub install: Option<String>,
+    /// A script that runs in the copy before each start.
+    pub setup: Option<String>,
+    pub command: Vec<String>,
+    #[serde(default)]
+    pub hosts: Vec<String>,
+    /// The secrets that it can use, each with the hosts to bind it to.
+    #[serde(default)]
+    pub credentials: BTreeMap<String, Vec<String>>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    pub template: Option<String>,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+}
+
+impl Agent {
+    /// By name, or by the path of its file.
+    pub fn find(name: &str) -> Result<Self> {
+        if name.contains('/') || name.ends_with(".toml") {
+            return Self::read(Path::new(name));
+        }
+        let own = own_folder().map(|folder| folder.join(format!("{name}.toml")));
+        if let Some(path) = own.filter(|path| path.exists()) {
+            return Self::read(&path);
+        }
+        match BUILT_IN.iter().find(|(known, _)| *known == name) {
+            Some((name, text)) => Self::parse(name, text),
+            None => bail!(
+                "there is no agent {name:?}; choose one of {}, or give the path of its file",
+                Vec::from_iter(names()).join(", ")
+            ),
+        }
+    }
+
+    fn read(path: &Path) -> Result<Self> {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let agent = Self::parse(&name, &input::read_text(path)?);
+        agent.map_err(|error| anyhow!("{}: {error}", path.display()))
+    }
+
+    fn parse(name: &str, text: &str) -> Result<Self> {
+        // Within a script, bash would take a carriage return for part of a word.
+        let text = text.replace("\r\n", "\n");
+        let mut agent: Self = toml::from_str(&text).map_err(|error| {
+            let before = &text[..error.span().map_or(0, |span| span.start)];
+            anyhow!(
+                "line {}: {}",
+                before.matches('\n').count() + 1,
+                error.message()
+            )
+        })?;
+        let has_program = agent
+            .command
+            .first()
+            .is_some_and(|program| !program.is_empty());
+        ensure!(has_program, "`command` must begin with a program");
+        // It becomes part of the names of a sandbox and a template.
+        let name = name.to_lowercase();
+        let words = name.split(|letter: char| !letter.is_ascii_alphanumeric());
+        agent.name = words
+            .filter(|word| !word.is_empty())
+            .collect::<Vec<_>>()
+            .join("-");
+        agent.name.truncate(MAX_NAME_CHARS);
+        if agent.name.is_empty() {
+            agent.name = "agent".into();
+        }
+        Ok(agent)
+    }
+}
+
+fn own_folder() -> Option<PathBuf> {
+    let settings = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
+    let settings = settings.filter(|path| path.is_absolute());
+    let settings = settings.or_else(|| Some(env::home_dir()?.join(".config")))?;
+    Some(settings.join("berth/agents"))
+}
+
+fn names() -> BTreeSet<String> {
+    let files = own_folder()
+        .into_iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten();
+    let own =
+        files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".toml")?.to_owned()));
+    own.chain(BUILT_IN.map(|(name, _)| name.to_owned()))
+        .collect()
+}
+
+#[derive(Args)]
+pub struct Agents {
+    /// Only this one, by its name or the path of its file
+    agent: Option<String>,
+}
+
+impl Agents {
+    pub fn run(self, output: Output) -> Result<()> {
+        let names = self.agent.map_or_else(names, |name| [name].into());
+        let agents = names.iter().map(|name| Agent::find(name));
+        let agents = agents.collect::<Result<Vec<_>>>()?;
+        output.table(&agents, ["NAME", "COMMAND", "SECRETS", "HOSTS"], |agent| {
+            [
+                agent.name.clone(),
+                agent.command.join(" "),
+                Vec::from_iter(agent.credentials.keys().cloned()).join(" "),
+                agent.hosts.join(" "),
+            ]
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_agent_may_reach_the_hosts_of_its_credentials() {
+        for (name, text) in BUILT_IN {
+            let agent = Agent::parse(name, text).unwrap();
+            assert_eq!(agent.name, name);
+            assert!(
+                agent
+                    .credentials
+                    .values()
+                    .flatten()
+                    .all(|host| agent.hosts.contains(host))
+            );
+        }
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_the_same_and_a_mistake_names_its_line() {
+        let text = "command = ['a']\ninstall = '''\nb\nc\n'''\n";
+        let agent = Agent::parse("My Agent.v2", &text.replace('\n', "\r\n")).unwrap();
+        assert_eq!(
+            (agent.name.as_str(), agent.install.unwrap().as_str()),
+            ("my-agent-v2", "b\nc\n")
+        );
+        for (text, expected) in [
+            (
+                "command = ['a']\n\nhost = ['b']",
+                "line 3: unknown field `host`",
+            ),
+            ("command = 'a b'", "line 1: invalid type"),
+            ("command = []", "must begin with a program"),
+        ] {
+            let error = Agent::parse("a", text).unwrap_err().to_string();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}
