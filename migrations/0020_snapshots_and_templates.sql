@@ -22,6 +22,8 @@ CREATE TABLE chunks (
     scope uuid NOT NULL,
     hash bytea NOT NULL,
     stored boolean NOT NULL DEFAULT false,
+    -- A snapshot that pins it could not be read, so its next writer stores it again.
+    suspect boolean NOT NULL DEFAULT false,
     UNIQUE (scope, hash)
 );
 

@@ -96,6 +96,11 @@ impl Scheduler {
         if let Some(limit) = limits.get(&team) {
             return Ok(limit);
         }
+        // The flood that a limit is there to stop must not reach Postgres when this runs out.
+        let _turn = self.anonymous_turn().await?;
+        if let Some(limit) = limits.get(&team) {
+            return Ok(limit);
+        }
         let ticket = limits.ticket();
         let limit = self.store().quota(team).await?.requests_per_second;
         limits.insert(ticket, team, limit);

@@ -70,6 +70,7 @@ const TRUSTED_IDLE: Duration = Duration::from_secs(1);
 pub struct Store {
     db: PgPool,
     hints: Arc<hints::Hints>,
+    lanes: Arc<quotas::Lanes>,
     wakeups: Arc<wakeups::Wakeups>,
 }
 
@@ -98,7 +99,13 @@ impl Store {
         let redis = redis::Client::open(redis_url)?;
         let hints = Arc::new(hints::Hints::new(redis.clone(), namespace)?);
         let wakeups = Arc::new(wakeups::Wakeups::listen(redis, hints.key("wakeups")));
-        Ok(Self { db, hints, wakeups })
+        let lanes = Arc::new(quotas::Lanes::new());
+        Ok(Self {
+            db,
+            hints,
+            lanes,
+            wakeups,
+        })
     }
 
     pub async fn migrate(&self) -> Result<(), StoreError> {

@@ -3,14 +3,35 @@
 use berth_model::TeamId;
 use berth_model::audit::Event;
 use berth_model::quota::{InUse, Quota};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::error::number;
-use crate::{Store, StoreError, audit};
+use crate::{CONNECTION_WAIT, Store, StoreError, audit};
 
 /// A count lasts for a second from its first request.
 const COUNT_SCRIPT: &str = "local count = redis.call('INCR', KEYS[1])
     if count == 1 then redis.call('PEXPIRE', KEYS[1], 1000) end
     return count";
+
+const LANES: usize = 64;
+const LANE_WIDTH: usize = 4;
+
+/// A team's creates wait for each other at its quota. Most do so here, where they hold none of
+/// the connections that other teams need.
+pub(crate) struct Lanes([Semaphore; LANES]);
+
+impl Lanes {
+    pub(crate) fn new() -> Self {
+        Self(std::array::from_fn(|_| Semaphore::new(LANE_WIDTH)))
+    }
+
+    pub(crate) async fn enter(&self, team: TeamId) -> Result<SemaphorePermit<'_>, StoreError> {
+        let lane = &self.0[usize::from(team.0.as_bytes()[15]) % LANES];
+        let entered = tokio::time::timeout(CONNECTION_WAIT, lane.acquire()).await;
+        let permit = entered.ok().and_then(Result::ok);
+        Ok(permit.ok_or(sqlx::Error::PoolTimedOut)?)
+    }
+}
 
 impl Store {
     pub async fn quota(&self, team: TeamId) -> Result<Quota, StoreError> {

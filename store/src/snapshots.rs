@@ -108,19 +108,19 @@ impl Store {
             add.execute(&mut *transaction).await?;
             let pin = sqlx::query!(
                 "WITH found AS (
-                     SELECT serial, hash, stored FROM chunks WHERE scope = $1 AND hash = ANY($2)
-                     ORDER BY serial FOR KEY SHARE
+                     SELECT serial, hash, stored, suspect FROM chunks
+                     WHERE scope = $1 AND hash = ANY($2) ORDER BY serial FOR KEY SHARE
                  ), pinned AS (
                      INSERT INTO chunk_pins SELECT $3, serial FROM found ON CONFLICT DO NOTHING
                  )
-                 SELECT serial, hash, stored FROM found",
+                 SELECT serial, hash, stored, suspect FROM found",
                 scope,
                 hashes,
                 snapshot.0,
             );
             let mut found = HashMap::new();
             for row in pin.fetch_all(&mut *transaction).await? {
-                let (serial, stored) = (number(row.serial)?, row.stored);
+                let (serial, stored) = (number(row.serial)?, row.stored && !row.suspect);
                 found.insert(row.hash, PinnedChunk { serial, stored });
             }
             let pins: Option<Vec<_>> = hashes.iter().map(|hash| found.get(hash).copied()).collect();
@@ -143,9 +143,9 @@ impl Store {
     ) -> Result<bool, StoreError> {
         let commit = sqlx::query!(
             "WITH fresh AS (
-                 UPDATE chunks SET stored = true WHERE serial IN (
+                 UPDATE chunks SET stored = true, suspect = false WHERE serial IN (
                      SELECT serial FROM chunks JOIN chunk_pins ON chunk = serial
-                     WHERE snapshot = $1 AND NOT stored
+                     WHERE snapshot = $1 AND (suspect OR NOT stored)
                      ORDER BY serial FOR NO KEY UPDATE OF chunks
                  )
              )
@@ -163,7 +163,7 @@ impl Store {
     /// counting on a copy that may be damaged.
     pub async fn distrust_chunks(&self, id: SnapshotId) -> Result<(), StoreError> {
         let distrust = sqlx::query!(
-            "UPDATE chunks SET stored = false WHERE serial IN (
+            "UPDATE chunks SET suspect = true WHERE serial IN (
                  SELECT serial FROM chunks JOIN chunk_pins ON chunk = serial
                  WHERE snapshot = $1 ORDER BY serial FOR NO KEY UPDATE OF chunks
              )",

@@ -89,6 +89,7 @@ impl Store {
         sandbox: &Sandbox,
         admission: &Admission<'_>,
     ) -> Result<Insertion, StoreError> {
+        let _lane = self.lanes.enter(sandbox.team).await?;
         let (env, idempotency) = (admission.env, admission.idempotency);
         let key = idempotency.map(|given| given.key.as_str());
         let hash = idempotency.map(|given| &given.request_hash[..]);

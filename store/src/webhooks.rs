@@ -131,16 +131,19 @@ impl Store {
         rows.map(Delivery::try_from).collect()
     }
 
-    /// Across teams: the webhooks for which a delivery is due, each with its URL, in random order.
-    pub async fn due_webhooks(&self) -> Result<Vec<(WebhookId, String)>, StoreError> {
+    /// Across teams: the webhooks for which a delivery is due, each with its team and URL, in
+    /// random order.
+    pub async fn due_webhooks(&self) -> Result<Vec<(WebhookId, TeamId, String)>, StoreError> {
         let rows = sqlx::query!(
-            "SELECT id, url FROM webhooks WHERE EXISTS (
+            "SELECT id, team, url FROM webhooks WHERE EXISTS (
                  SELECT FROM webhook_deliveries
                  WHERE webhook = webhooks.id AND state = 'pending' AND due_at <= now()
              ) ORDER BY random()"
         );
         let rows = rows.fetch_all(&self.db).await?.into_iter();
-        Ok(rows.map(|row| (WebhookId(row.id), row.url)).collect())
+        Ok(rows
+            .map(|row| (WebhookId(row.id), TeamId(row.team), row.url))
+            .collect())
     }
 
     /// Counts an attempt at up to `limit` due deliveries, and keeps other replicas from them for

@@ -1,11 +1,13 @@
 //! Delivers what Postgres has queued, at least once, from whichever replica claims it.
 //!
-//! Each webhook has a task of its own, so a slow receiver delays nobody else.
+//! Each webhook has a task of its own and each team a share of them, so that a slow receiver
+//! delays only its own team.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use berth_model::TeamId;
 use berth_model::policy::AddressGuard;
 use berth_model::webhook::{Delivery, DeliveryState, WebhookId};
 use futures::future::try_join_all;
@@ -17,7 +19,8 @@ use crate::{Error, Scheduler, lock};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const PRUNE_EVERY: Duration = Duration::from_secs(300);
-const WEBHOOKS_AT_ONCE: usize = 64;
+const WEBHOOKS_AT_ONCE: usize = 256;
+const OF_ONE_TEAM_AT_ONCE: usize = 4;
 const BATCH: u32 = 16;
 /// Then the webhook gives up its place, in case others wait for one.
 const TURN: Duration = Duration::from_secs(10);
@@ -27,7 +30,7 @@ const DELIVERY_KEPT_FOR: Duration = Duration::from_secs(3 * 24 * 3600);
 pub(crate) struct Courier {
     pub(super) destinations: Destinations,
     client: reqwest::Client,
-    busy: Mutex<HashSet<WebhookId>>,
+    busy: Mutex<HashMap<WebhookId, TeamId>>,
 }
 
 impl Courier {
@@ -55,9 +58,11 @@ impl Scheduler {
     }
 
     async fn dispatch(self) -> Result<(), Error> {
-        for (id, url) in self.store().due_webhooks().await? {
+        for (id, team, url) in self.store().due_webhooks().await? {
             let mut busy = lock(&self.0.courier.busy);
-            if busy.len() >= WEBHOOKS_AT_ONCE || !busy.insert(id) {
+            let of_team = busy.values().filter(|other| **other == team).count();
+            let is_full = busy.len() >= WEBHOOKS_AT_ONCE || of_team >= OF_ONE_TEAM_AT_ONCE;
+            if is_full || busy.insert(id, team).is_some() {
                 continue;
             }
             let scheduler = self.clone();
