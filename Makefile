@@ -8,7 +8,7 @@ RELEASE_BUILD := $(TARGET_DIR)/release/berth
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
 .PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra test-fleet fleet \
-	test-agents test-templates package test-package test-nomad python-packages sqlx setup setup-tests
+	test-console console-client test-agents test-templates package test-package test-nomad python-packages sqlx setup setup-tests
 .NOTPARALLEL:
 
 # Flags for `berth up` go in ARGS: make run ARGS='--listen 127.0.0.1:8080'
@@ -18,7 +18,7 @@ run: $(RELEASE_BUILD)
 $(RELEASE_BUILD): setup
 	cargo build --locked --release --package berth
 
-test: lint test-rust test-clients test-infra
+test: lint test-rust test-clients test-infra test-console
 
 lint: setup-tests
 	cargo fmt --all --check
@@ -68,6 +68,15 @@ fleet: setup-tests
 # Downloads Claude Code, and has it make a tool call against a mock model.
 test-agents: setup-tests
 	cargo test --locked --package berth --test e2e $(AS_ROOT) -- --ignored workplace::agents::
+
+test-console: setup-tests
+	cargo test --locked --workspace --no-run
+	infra/test-console.sh $(TARGET_DIR)/debug/berth
+
+# Generates the console's client after a change to the REST API.
+console-client: setup-tests
+	cargo test --locked --workspace --no-run
+	infra/test-console.sh $(TARGET_DIR)/debug/berth --update-client
 
 # Benchmarks and flags go in ARGS: make bench ARGS='create --samples 100'
 bench: setup

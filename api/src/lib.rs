@@ -40,6 +40,8 @@ pub struct ApiConfig {
     /// in `:PORT`.
     pub sandbox_domain: Option<String>,
     pub tls: Option<Tls>,
+    /// Serves the web console's pages and files.
+    pub console: Router,
 }
 
 /// Serves until `shutdown`, and then gives requests in flight a moment to finish.
@@ -88,6 +90,7 @@ fn control_plane(
         .route("/readyz", get(readiness))
         .with_state(scheduler.clone())
         .merge(e2b::control::router(scheduler.clone(), config))
+        .merge(config.console.clone())
         .merge(rest::router(api.clone()))
         .merge(grpc::router(api, shutdown.clone()).map_err(io::Error::other)?)
         .fallback(e2b::no_route))

@@ -21,6 +21,9 @@ pub struct Server {
     /// With the administrator's token.
     pub client: Client,
     pub e2b: E2b,
+    http: reqwest::Client,
+    url: String,
+    token: String,
 }
 
 struct Process {
@@ -41,8 +44,21 @@ impl Server {
         Ok(Self {
             client: Client::new(variable("BERTH_URL")?, variable("BERTH_TOKEN")?)?,
             e2b: E2b::new(variable("E2B_API_URL")?, variable("E2B_API_KEY")?)?,
+            http: reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([])
+                .build()?,
+            url: variable("BERTH_URL")?.to_owned(),
+            token: variable("BERTH_TOKEN")?.to_owned(),
             process,
         })
+    }
+
+    /// The body of a REST route, asked for as the administrator.
+    pub async fn get(&self, path: &str) -> Result<bytes::Bytes> {
+        let request = self.http.get(format!("{}/berth/v1/{path}", self.url));
+        let response = request.bearer_auth(&self.token).send().await?;
+        Ok(response.error_for_status()?.bytes().await?)
     }
 
     pub fn pid(&self) -> u32 {

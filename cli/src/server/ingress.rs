@@ -21,6 +21,7 @@ impl ApiSettings {
         Ok(ApiConfig {
             sandbox_domain,
             tls,
+            console: berth_console::router(),
         })
     }
 

@@ -4,6 +4,7 @@ mod bare_runtime;
 mod copy;
 mod create;
 mod gateway;
+mod lists;
 mod pause;
 mod rebuild;
 mod transfer;
@@ -32,6 +33,8 @@ pub enum Benchmark {
     Rebuild,
     /// Copying a repository of 20,000 files in, against a tar pipe
     Copy,
+    /// The first page of each list with many rows, against a hundredth of them
+    Lists,
 }
 
 impl Benchmark {
@@ -42,6 +45,7 @@ impl Benchmark {
             Self::Transfer => transfer::run(options).await,
             Self::Pause => pause::run(options).await,
             Self::Rebuild => rebuild::run(options).await,
+            Self::Lists => lists::run(options).await,
             Self::Gateway => gateway::run(options).await,
         }
     }

@@ -145,11 +145,11 @@ mod tests {
         assert_eq!(refusal.unwrap().status, StatusCode::TOO_MANY_REQUESTS);
 
         let sandbox_domain = Some("sandboxes.example.test".to_owned());
-        let refusal = Signatures::new(&ApiConfig {
+        let config = ApiConfig {
             sandbox_domain,
-            tls: None,
-        })
-        .admit_search();
+            ..ApiConfig::default()
+        };
+        let refusal = Signatures::new(&config).admit_search();
         assert_eq!(refusal.unwrap_err().status, StatusCode::BAD_REQUEST);
     }
 }
