@@ -56,3 +56,21 @@ CREATE OR REPLACE VIEW snapshot_holders AS
     UNION ALL SELECT snapshot FROM sandboxes
     UNION ALL SELECT snapshot FROM template_tags
     UNION ALL SELECT snapshot FROM build_cache;
+
+-- The cache holds chunks as a tag does, so a team that is over its storage quota starts no build
+-- and caches no step. `check_quota` comes with the quotas.
+CREATE FUNCTION check_cached_step() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM check_quota(NEW.team, false, true);
+    RETURN NULL;
+END $$;
+CREATE TRIGGER check_storage AFTER INSERT OR UPDATE OF snapshot ON build_cache
+    FOR EACH ROW EXECUTE FUNCTION check_cached_step();
+
+CREATE FUNCTION check_build() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM check_quota(team, false, true) FROM templates WHERE id = NEW.template;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER check_storage AFTER UPDATE OF status ON builds
+    FOR EACH ROW WHEN (NEW.status = 'building') EXECUTE FUNCTION check_build();

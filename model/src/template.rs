@@ -21,6 +21,20 @@ pub struct Defaults {
     /// Empty means the user's home.
     pub workdir: String,
     pub env: Pairs,
+    /// It is running in the template's memory, and is run again in a sandbox that has to boot.
+    pub start: Option<Job>,
+    /// Succeeds once what `start` started can be used.
+    pub ready: Option<Job>,
+}
+
+/// A command, with all that decides what it does.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    pub argv: Vec<String>,
+    pub user: String,
+    /// Empty means the user's home.
+    pub workdir: String,
+    pub env: Pairs,
 }
 
 /// Those of `base`.
@@ -31,6 +45,8 @@ impl Default for Defaults {
             user: "user".into(),
             workdir: String::new(),
             env: Pairs::new(),
+            start: None,
+            ready: None,
         }
     }
 }

@@ -70,7 +70,7 @@ impl Scheduler {
         let give_up = Instant::now() + START_WAIT;
         while Instant::now() < give_up {
             let sandbox = self.draft(caller, request, template).await?;
-            let _turn = self.0.turns.first(&sandbox.id).await;
+            let turn = self.0.turns.first(&sandbox.id).await;
             let admission = Admission {
                 env: &env,
                 sealed_access: self.seal_access(&sandbox, &request.access)?,
@@ -81,7 +81,13 @@ impl Scheduler {
             let inserted = inserted.map_err(Error::from);
             let inserted = self.record_refusal(caller, "sandbox.create", asked.clone(), inserted);
             match inserted.await? {
-                Insertion::Done => return self.launch(sandbox, &env, template.memory).await,
+                Insertion::Done => {
+                    let sandbox = self.launch(sandbox, &env, template.memory).await?;
+                    drop(turn);
+                    return self
+                        .start_up_if_booted(caller, sandbox, &template.defaults)
+                        .await;
+                }
                 Insertion::Repeat(id) => {
                     if let Some(first) = self.await_start(caller.team, &id, give_up).await? {
                         return Ok(first);

@@ -145,6 +145,11 @@ impl Client {
         answer.await.map(|page: Page<_>| page.items)
     }
 
+    /// Forgets the team's cached steps, images and uploads. Templates are untouched.
+    pub async fn clear_build_cache(&self) -> Result<()> {
+        self.call(Method::DELETE, &["build-cache"])?.done().await
+    }
+
     /// Whether files have been uploaded under this digest.
     pub async fn has_context(&self, digest: &str) -> Result<bool> {
         match self.call(Method::GET, &["contexts", digest])?.done().await {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::extract::{Request, State};
+use berth_model::Permission;
 use berth_scheduler::Scheduler;
 use berth_scheduler::builds::{self, Login, NewBuild, Recipe, Tagged, Uploader};
 use chrono::{DateTime, Utc};
@@ -26,6 +27,7 @@ pub(super) fn routes() -> OpenApiRouter<Api> {
         .routes(routes!(start_build, list_builds))
         .routes(routes!(get_build))
         .routes(routes!(build_built_in))
+        .routes(routes!(clear_build_cache))
 }
 
 /// One tag of a template.
@@ -240,6 +242,8 @@ async fn start_build(
     Auth(caller): Auth,
     Json(request): Json<StartBuild>,
 ) -> Result<(StatusCode, Json<Build>)> {
+    // Before the work of reading the Dockerfile.
+    scheduler.require(&caller, Permission::Templates).await?;
     let context = request.context.as_deref();
     let mut recipe = Recipe::from_dockerfile(&request.dockerfile, context, &request.args)?;
     let argv = |text: String| (!text.is_empty()).then(|| Recipe::login_shell(text));
@@ -332,4 +336,17 @@ async fn list_builds(
         .into_iter()
         .map(|build| Build::new(build, Vec::new()));
     Ok(Json(Page::new(builds, None)))
+}
+
+/// Forget the team's cached steps, images and uploads
+#[utoipa::path(
+    delete, path = "/build-cache",
+    responses((status = NO_CONTENT, description = "Templates are untouched"))
+)]
+async fn clear_build_cache(
+    State(scheduler): State<Scheduler>,
+    Auth(caller): Auth,
+) -> Result<StatusCode> {
+    scheduler.clear_build_cache(&caller).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

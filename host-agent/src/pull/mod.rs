@@ -8,8 +8,9 @@ mod manifest;
 mod repository;
 mod unpacker;
 
+use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use berth_gateway::{GatewayError, Outbound, OutboundError};
@@ -24,9 +25,9 @@ use tonic::Status;
 use self::repository::Repository;
 use self::unpacker::Unpacker;
 pub use self::unpacker::run_unpacker;
-use crate::HostConfig;
 use crate::host::Host;
 use crate::storage::DraftImage;
+use crate::{HostConfig, lock};
 
 /// Each keeps a CPU busy. Others wait, for as long as their builds do.
 const PULLS_AT_ONCE: usize = 4;
@@ -75,6 +76,8 @@ pub struct Puller {
     user_id: u32,
     max_bytes: u64,
     turns: Semaphore,
+    /// One for each team, so that a team with a slow registry holds up only itself.
+    team_turns: Mutex<HashMap<TeamId, Weak<Semaphore>>>,
 }
 
 impl Puller {
@@ -84,7 +87,17 @@ impl Puller {
             user_id: config.egress.user_id.get(),
             max_bytes: config.settings.max_image_mib.saturating_mul(1 << 20),
             turns: Semaphore::new(PULLS_AT_ONCE),
+            team_turns: Mutex::default(),
         })
+    }
+
+    fn turn_of(&self, team: TeamId) -> Arc<Semaphore> {
+        let mut turns = lock(&self.team_turns);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(&team).and_then(Weak::upgrade);
+        let turn = turn.unwrap_or_else(|| Arc::new(Semaphore::new(1)));
+        turns.insert(team, Arc::downgrade(&turn));
+        turn
     }
 
     pub async fn resolve(&self, source: ImageSource) -> Result<ResolvedImage, PullError> {
@@ -110,7 +123,6 @@ impl Puller {
         source: ImageSource,
         pulled: &watch::Sender<u64>,
     ) -> Result<DraftImage, PullError> {
-        let _turn = self.turns.acquire().await;
         let mut repository = Repository::open(&self.outbound, source)?;
         let manifest = repository.manifest().await?;
         if manifest.bytes() > self.max_bytes {
@@ -131,7 +143,6 @@ impl Puller {
     }
 
     async fn flatten(&self, host: &Host, snapshot: SnapshotId) -> Result<DraftImage, PullError> {
-        let _turn = self.turns.acquire().await;
         let (draft, file, archive) = host.storage.draft_from(snapshot).await?;
         let mut unpacker = Unpacker::spawn(file, self.user_id, self.max_bytes)?;
         unpacker.begin_layer(archive.metadata()?.len()).await?;
@@ -154,6 +165,8 @@ pub fn start(host: Arc<Host>, order: ImageOrder) -> mpsc::Receiver<Result<ImageP
             bytes_stored,
         };
         let pull = async {
+            let _team_turn = host.puller.turn_of(order.team).acquire_owned().await;
+            let _turn = host.puller.turns.acquire().await;
             let draft = match order.material {
                 Material::Pull(source) => host.puller.pull(&host, source, &pulled).await?,
                 Material::Flatten(snapshot) => host.puller.flatten(&host, snapshot).await?,

@@ -15,6 +15,7 @@ use tar::{EntryType, Header};
 pub const MAX_UNPACKED_BYTES: u64 = 2 << 30;
 /// The headers and names of all entries together, which are held in memory.
 const MAX_HEADER_BYTES: u64 = 128 << 20;
+const MAX_PATH_BYTES: usize = 4095;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Parents come before what they hold.
@@ -65,13 +66,19 @@ pub fn read(upload: File) -> io::Result<Entries> {
         let name = confined(&entry.path()?)?;
         let refusal = |what| io::Error::other(format!("{name:?} {what}"));
         let target = entry.link_name()?.unwrap_or_default().into_owned();
+        if name.as_os_str().len().max(target.as_os_str().len()) > MAX_PATH_BYTES {
+            let message = format!("a name in it is over {MAX_PATH_BYTES} bytes long");
+            return Err(io::Error::other(message));
+        }
         let content = match entry.header().entry_type() {
             EntryType::XGlobalHeader => continue,
             EntryType::Directory => Content::Directory,
             EntryType::Symlink => Content::Symlink(target),
             EntryType::Link => match entries.get(&confined(&target)?) {
-                Some(first) => first.content.clone(),
-                None => return Err(refusal("is a hard link to nothing")),
+                Some(first) if matches!(first.content, Content::Stored { .. }) => {
+                    first.content.clone()
+                }
+                _ => return Err(refusal("is a hard link to no file")),
             },
             EntryType::Regular | EntryType::Continuous => Content::Stored {
                 file: file.clone(),

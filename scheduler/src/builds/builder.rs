@@ -3,9 +3,10 @@
 //! A cache key names the snapshot before the step, so a step that runs anew misses for all after it.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use berth_model::template::Defaults;
+use berth_model::template::{Defaults, Job};
 use berth_model::{Caller, Pairs, SnapshotId, limits};
 use berth_store::Product;
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use serde_json::{Value, json};
 use super::archive::{self, Entries};
 use super::copy::{Selection, cleaned};
 use super::log::Log;
-use super::workshop::{Job, Workshop};
+use super::workshop::Workshop;
 use super::{
     Action, Base, Build, BuildLevel, Dialect, MAX_BUILD_TIME, Recipe, Step, Transfer, Word,
 };
@@ -52,7 +53,7 @@ pub struct Builder<'a> {
     /// Once there is one, its files are the stage's.
     pub workshop: Option<Workshop>,
     /// The upload that was last copied from, and its digest.
-    upload: Entries,
+    upload: Arc<Entries>,
     upload_digest: Option<String>,
 }
 
@@ -74,7 +75,7 @@ impl<'a> Builder<'a> {
             arguments: Pairs::new(),
             force: recipe.force,
             workshop: None,
-            upload: Entries::new(),
+            upload: Arc::default(),
             upload_digest: None,
         }
     }
@@ -240,18 +241,23 @@ impl<'a> Builder<'a> {
             let file = self.scheduler.download(self.caller.team, digest).await?;
             let read = tokio::task::spawn_blocking(move || archive::read(file)).await;
             let unreadable = |error| Error::invalid(format!("cannot read the upload: {error}"));
-            self.upload = read.map_err(Error::internal)?.map_err(unreadable)?;
+            self.upload = Arc::new(read.map_err(Error::internal)?.map_err(unreadable)?);
             self.upload_digest = Some(digest.clone());
         }
-        let selection =
-            Selection::of(transfer, &self.upload, &self.variables()).map_err(Error::invalid)?;
+        let (wanted, upload, variables) = (transfer.clone(), self.upload.clone(), self.variables());
+        let select = move || {
+            let selection = Selection::of(&wanted, &upload, &variables)?;
+            Ok::<_, String>((selection.digest(), selection))
+        };
+        let selected = tokio::task::spawn_blocking(select).await;
+        let (digest, selection) = selected.map_err(Error::internal)?.map_err(Error::invalid)?;
         let Job { user, workdir, .. } = self.job(&[]);
         let owner = match &transfer.owner {
             Some(owner) => self.expand(owner)?,
             None => user.clone(),
         };
         let destination = self.expand(&transfer.destination)?;
-        let work = json!({ "copy": [selection.digest(), destination, owner, user, workdir] });
+        let work = json!({ "copy": [digest, destination, owner, user, workdir] });
         let Some((key, workshop)) = self.unless_cached(work).await? else {
             return Ok(());
         };
@@ -311,7 +317,12 @@ impl<'a> Builder<'a> {
     pub async fn cache(&self, key: &Key, snapshot: SnapshotId) -> Result<(), Error> {
         let store = self.scheduler.store();
         let saved = store.cache_step(self.caller.team, key, snapshot, CACHE_KEPT);
-        Ok(saved.await?)
+        let saved = saved.await;
+        if saved.is_err() {
+            // It may be what took the team over its quota.
+            self.scheduler.release(self.caller.team, snapshot).await;
+        }
+        Ok(saved?)
     }
 
     fn user(&self) -> String {

@@ -11,6 +11,8 @@ use super::archive::{Content, Entries, Entry, MAX_UNPACKED_BYTES};
 use super::{Source, Transfer};
 
 const MAX_SOURCES: usize = 256;
+/// For one `COPY`. Links and wildcards can lead to the same entry many times.
+const MAX_ENTRIES_VISITED: usize = 2_000_000;
 const MAX_LINKS_FOLLOWED: usize = 16;
 const INLINE_MODE: u32 = 0o644;
 const ARCHIVE_ENDINGS: [&str; 8] = [
@@ -29,6 +31,7 @@ pub struct Selection {
     /// The files that were named themselves, rather than found in a folder.
     named: Vec<PathBuf>,
     has_folder: bool,
+    visited: usize,
 }
 
 impl Selection {
@@ -104,6 +107,7 @@ impl Selection {
         }
         let pattern = Pattern::new(&path.to_string_lossy().replace("[^", "[!"));
         let pattern = pattern.map_err(|error| format!("{}: {}", quoted(text), error.msg))?;
+        self.visit(upload.len())?;
         let matches = |name: &&PathBuf| pattern.matches_path_with(name, WITHIN_ONE_NAME);
         let mut matched = upload.keys().filter(matches);
         matched.try_for_each(|name| self.add_followed(upload, name))
@@ -144,6 +148,7 @@ impl Selection {
             return Ok(());
         }
         let held = below(upload, path);
+        self.visit(held.len())?;
         if held.is_empty() && entry.is_none() && !path.as_os_str().is_empty() {
             let name = quoted(&name.to_string_lossy());
             return Err(format!(
@@ -153,6 +158,16 @@ impl Selection {
         self.has_folder = true;
         self.entries.extend(held);
         Ok(())
+    }
+
+    fn visit(&mut self, entries: usize) -> Result<(), String> {
+        self.visited += entries;
+        match self.visited > MAX_ENTRIES_VISITED {
+            true => Err(format!(
+                "it has to look at over {MAX_ENTRIES_VISITED} files"
+            )),
+            false => Ok(()),
+        }
     }
 
     fn add_file(&mut self, path: &Path, entry: &Entry) {
@@ -193,4 +208,27 @@ fn parse_mode(text: &str) -> Result<u32, String> {
     let mode = u32::from_str_radix(text, 8).ok();
     mode.filter(|mode| *mode <= 0o777)
         .ok_or_else(|| format!("the mode {} is not an octal number up to 777", quoted(text)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_selection_cannot_visit_entries_without_end() {
+        let entry = |content| Entry {
+            mode: 0,
+            modified: 0,
+            content,
+        };
+        let folders =
+            (0..10).map(|number| (format!("d/{number}").into(), entry(Content::Directory)));
+        let (upload, mut selection) = (Entries::from_iter(folders), Selection::default());
+        selection.add_pattern(&upload, "d").unwrap();
+        selection.visited = MAX_ENTRIES_VISITED - 9;
+        for source in ["d", "*/x"] {
+            let error = selection.add_pattern(&upload, source).unwrap_err();
+            assert!(error.contains("look at over"), "{error}");
+        }
+    }
 }

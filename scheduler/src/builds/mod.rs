@@ -13,6 +13,7 @@ mod flatten;
 mod image;
 mod log;
 mod recipe;
+mod startup;
 mod tags;
 mod uploads;
 mod word;
@@ -146,6 +147,14 @@ impl Scheduler {
         Ok(self.store().build_log(build.id, first, limit).await?)
     }
 
+    /// Frees the storage that only cached steps, images and uploads take.
+    pub async fn clear_build_cache(&self, caller: &Caller) -> Result<(), Error> {
+        self.require(caller, Permission::Templates).await?;
+        self.store().clear_build_cache(caller.team).await?;
+        let event = audit::Event::new("template.prune", &caller.actor, json!({}));
+        Ok(self.store().record(caller.team, &event).await?)
+    }
+
     async fn run_build(self, caller: Caller, build: Build, recipe: Recipe) {
         let log = Log::new(self.clone(), build.id);
         let builder = Builder::new(&self, &caller, &build, &recipe, &log);
@@ -162,23 +171,20 @@ impl Scheduler {
             self.store(),
             event("template.built", &caller, &build, &recipe),
         );
+        let completed = async {
+            let product = outcome?;
+            log.report().await?;
+            Ok::<_, Error>((store.complete_build(caller.team, &build, &product, &event)).await?)
+        };
+        let Err(error) = completed.await else {
+            return;
+        };
         let recorded = async {
-            match outcome {
-                Ok(product) => {
-                    log.report().await?;
-                    store
-                        .complete_build(caller.team, &build, &product, &event)
-                        .await?;
-                }
-                Err(error) => {
-                    let failure = log.say(BuildLevel::Error, &error.message);
-                    log.report().await?;
-                    store.fail_build(build.id, &log.step(), &failure).await?;
-                    let event = event.with_outcome("failed");
-                    store.record(caller.team, &event).await?;
-                }
-            }
-            Ok::<_, Error>(())
+            let failure = log.say(BuildLevel::Error, &error.message);
+            log.report().await?;
+            store.fail_build(build.id, &log.step(), &failure).await?;
+            let event = event.with_outcome("failed");
+            Ok::<_, Error>(store.record(caller.team, &event).await?)
         };
         if let Err(error) = recorded.await {
             tracing::warn!(build = %build.id, %error, "leaving a build to run out of its lease");

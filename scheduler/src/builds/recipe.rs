@@ -6,6 +6,8 @@ use super::Word;
 use crate::Error;
 
 const MAX_STEPS: usize = 512;
+/// In one `ENV` or `ARG`.
+pub(super) const MAX_ASSIGNMENTS: usize = 256;
 const MAX_BASE_BYTES: usize = 512;
 
 pub struct Recipe {
@@ -113,6 +115,11 @@ impl Recipe {
 
     pub(super) fn check(&self) -> Result<(), Error> {
         limits::check_label("the base's name", self.base.name(), MAX_BASE_BYTES)?;
+        for step in &self.steps {
+            if let Action::Env(pairs) | Action::Arg(pairs) = &step.action {
+                limits::check_count("a step's variables", pairs.len(), MAX_ASSIGNMENTS)?;
+            }
+        }
         Ok(limits::check_count("steps", self.steps.len(), MAX_STEPS)?)
     }
 }

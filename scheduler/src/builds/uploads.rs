@@ -127,14 +127,19 @@ impl Scheduler {
     }
 
     pub(super) async fn prune_uploads(&self) -> Result<(), Error> {
-        for (team, id) in self.store().expired_uploads(PRUNE_BATCH).await? {
-            match self.0.config.objects.delete(&object(team, id)).await {
-                Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
-                Err(error) => return Err(unavailable(error)),
+        loop {
+            let expired = self.store().expired_uploads(PRUNE_BATCH).await?;
+            if expired.is_empty() {
+                return Ok(());
             }
-            self.store().forget_upload(id).await?;
+            for (team, id) in expired {
+                match self.0.config.objects.delete(&object(team, id)).await {
+                    Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
+                    Err(error) => return Err(unavailable(error)),
+                }
+                self.store().forget_upload(id).await?;
+            }
         }
-        Ok(())
     }
 }
 
@@ -159,7 +164,7 @@ fn object(team: TeamId, id: Uuid) -> Path {
     Path::from(format!("uploads/{team}/{id}"))
 }
 
-fn check_digest(digest: &str) -> Result<(), Error> {
+pub(super) fn check_digest(digest: &str) -> Result<(), Error> {
     let plain = digest.bytes().all(|byte| byte.is_ascii_alphanumeric());
     if plain && (1..=MAX_DIGEST_BYTES).contains(&digest.len()) {
         return Ok(());

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_model::template::Defaults;
+use berth_model::template::{Defaults, Job};
 use berth_model::{Caller, EndCause, Pairs, Sandbox, SandboxFilter, SnapshotId, TeamId};
 use berth_proto::guest::frame::Body;
 use berth_proto::guest::request::Call;
@@ -13,7 +13,6 @@ use berth_proto::guest::{
 use berth_proto::host::MemoryUse;
 use berth_proto::wire::CHUNK_BYTES;
 use futures::StreamExt;
-use serde::Serialize;
 use tokio_util::io::ReaderStream;
 
 use super::archive::{self, Entries};
@@ -30,16 +29,6 @@ use crate::{Error, ErrorKind, GuestCall, GuestFrames, NewSandbox, Route, Schedul
 pub(crate) const BUILD_LABEL: &str = "berth.build";
 /// A build has one sandbox at a time, but anyone in the team can set that label.
 const MAX_CLOSED_AT_ONCE: u32 = 100;
-
-/// A command, with all that decides what it does.
-#[derive(Clone, Debug, Serialize)]
-pub struct Job {
-    pub argv: Vec<String>,
-    pub user: String,
-    /// Empty means the user's home.
-    pub workdir: String,
-    pub env: Pairs,
-}
 
 pub struct Workshop {
     scheduler: Scheduler,
@@ -70,7 +59,11 @@ impl Workshop {
         let template = Template {
             id: build.template_id.clone(),
             snapshot,
-            defaults,
+            // The build runs the start command itself, to have its output.
+            defaults: Defaults {
+                start: None,
+                ..defaults
+            },
             memory: match snapshot {
                 Some(_) => MemoryUse::Never,
                 None => MemoryUse::IfPossible,
@@ -80,7 +73,14 @@ impl Workshop {
         let admit = |scheduler: Scheduler| async move {
             scheduler.admit(&creator, &request, &template).await
         };
-        let sandbox = scheduler.operation(admit).await?;
+        Self::enter(scheduler, caller, scheduler.operation(admit).await?).await
+    }
+
+    pub async fn enter(
+        scheduler: &Scheduler,
+        caller: &Caller,
+        sandbox: Sandbox,
+    ) -> Result<Self, Error> {
         Ok(Self {
             route: scheduler.route(&sandbox.id).await?,
             scheduler: scheduler.clone(),
@@ -98,7 +98,7 @@ impl Workshop {
 
     /// Gives how it failed, if it did.
     pub async fn run(&self, job: &Job, log: &Log) -> Result<Option<String>, Error> {
-        self.start(job).await?.follow(log).await
+        self.start(job).await?.follow(Some(log)).await
     }
 
     pub async fn start(&self, job: &Job) -> Result<Running, Error> {
@@ -231,17 +231,20 @@ pub struct Running(GuestFrames);
 
 impl Running {
     /// Logs its output, and gives how it failed, if it did.
-    pub async fn follow(mut self, log: &Log) -> Result<Option<String>, Error> {
+    pub async fn follow(mut self, log: Option<&Log>) -> Result<Option<String>, Error> {
         let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+        let write = |line: &mut Vec<u8>, data: &[u8]| {
+            log.inspect(|log| log.output(line, data));
+        };
         loop {
             match next(&mut self.0).await? {
                 Body::Output(output) if output.stream() == OutputStream::Stderr => {
-                    log.output(&mut stderr, &output.data);
+                    write(&mut stderr, &output.data);
                 }
-                Body::Output(output) => log.output(&mut stdout, &output.data),
+                Body::Output(output) => write(&mut stdout, &output.data),
                 Body::Exit(exit) => {
-                    log.output(&mut stdout, b"\n");
-                    log.output(&mut stderr, b"\n");
+                    write(&mut stdout, b"\n");
+                    write(&mut stderr, b"\n");
                     return Ok(failure_of(&exit));
                 }
                 Body::Error(error) => return Err(refusal(error)),

@@ -76,7 +76,7 @@ impl Image {
     }
 
     /// Gives the number of blocks that the image would have with `bytes` more.
-    pub fn check_room(&self, bytes: u64) -> Result<u32, LayerError> {
+    fn check_room(&self, bytes: u64) -> Result<u32, LayerError> {
         let blocks = u32::try_from(u64::from(self.blocks) + bytes.div_ceil(BLOCK)).ok();
         let fitting = blocks.filter(|blocks| u64::from(*blocks) * BLOCK <= self.max_bytes);
         fitting.ok_or(LayerError::TooLarge(self.max_bytes >> 20))

@@ -46,6 +46,9 @@ pub struct Unpacker {
     tree: Tree,
     image: Image,
     entries: usize,
+    max_bytes: u64,
+    /// Of tar, so that what is skipped and takes no room still has its limit.
+    bytes_left: u64,
 }
 
 impl Unpacker {
@@ -58,13 +61,26 @@ impl Unpacker {
             },
             image: Image::new(image, max_bytes)?,
             entries: 0,
+            max_bytes,
+            // A small file takes at most twice as much in a tar as in the image.
+            bytes_left: max_bytes.saturating_mul(2),
         })
     }
 
     /// Lays a tar over those before it. It may be compressed with gzip or zstd.
     pub fn add_layer(&mut self, layer: impl BufRead) -> Result<(), LayerError> {
         self.tree.begin_layer();
-        for entry in tar::Archive::new(decompressed(layer)?).entries()? {
+        let mut tar = decompressed(layer)?.take(self.bytes_left);
+        let added = self.add_entries(&mut tar);
+        self.bytes_left = tar.limit();
+        match self.bytes_left {
+            0 => Err(LayerError::TooLarge(self.max_bytes >> 20)),
+            _ => added,
+        }
+    }
+
+    fn add_entries(&mut self, tar: impl Read) -> Result<(), LayerError> {
+        for entry in tar::Archive::new(tar).entries()? {
             self.add_entry(entry?)?;
             self.entries += 1;
             if self.entries.max(self.tree.nodes().len()) > MAX_ENTRIES {
@@ -97,7 +113,6 @@ impl Unpacker {
             problem,
         };
         let names = names_in(&path).map_err(refuse)?;
-        self.image.check_room(entry.size())?;
         let mut records = entry.pax_extensions()?.into_iter().flatten().flatten();
         let is_literal = records.any(|record| record.key_bytes() == LITERAL);
         match names.split_last().filter(|_| !is_literal) {

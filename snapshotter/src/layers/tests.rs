@@ -199,6 +199,7 @@ fn bad_layers_are_refused_with_the_cause() {
         (layer(&["d/", "d/a<-d"]), "hard link to no file"),
         (layer(&["a->b", "b->a", "a/c="]), "loop of links"),
         (layer(&[".=x"]), "replace the image's root"),
+        (layer(&[&format!(".wh.{half}")[..]; 4]), "limit of 8 MiB"),
         (layer(&[&half, &half]), "limit of 8 MiB"),
         (layer(&[&half])[..9000].to_vec(), "middle of a file"),
     ] {

@@ -49,6 +49,22 @@ impl Store {
         Ok(())
     }
 
+    /// While the team has a build under way, the snapshots last as long as that may need them.
+    pub async fn clear_build_cache(&self, team: TeamId) -> Result<(), StoreError> {
+        let clear = sqlx::query!(
+            "WITH cleared AS (DELETE FROM build_cache WHERE team = $1 RETURNING snapshot),
+             expired AS (UPDATE build_uploads SET kept_until = now() WHERE team = $1 AND ready)
+             UPDATE snapshots SET kept_until = now()
+             WHERE id IN (SELECT snapshot FROM cleared) AND NOT EXISTS (
+                 SELECT FROM builds JOIN templates ON templates.id = template
+                 WHERE templates.team = $1 AND status = 'building'
+             )",
+            team.0,
+        );
+        clear.execute(&self.db).await?;
+        Ok(())
+    }
+
     pub async fn prune_build_cache(&self) -> Result<(), StoreError> {
         let prune = sqlx::query!("DELETE FROM build_cache WHERE kept_until < now()");
         prune.execute(&self.db).await?;

@@ -10,6 +10,7 @@ use crate::{Store, StoreError};
 
 impl Store {
     /// Reserves `bytes`. Gives `None` if the team would then have more than `room`.
+    /// An upload counts until its object is deleted, and as a MiB at least.
     pub async fn begin_upload(
         &self,
         team: TeamId,
@@ -24,8 +25,7 @@ impl Store {
             "INSERT INTO build_uploads (id, team, digest, bytes, kept_until)
              SELECT gen_random_uuid(), $1, $2, $3, now() + make_interval(secs => $5)
              WHERE $4::bigint >= $3::bigint + (
-                 SELECT coalesce(sum(bytes), 0) FROM build_uploads
-                 WHERE team = $1 AND kept_until > now()
+                 SELECT coalesce(sum(greatest(bytes, 1048576)), 0) FROM build_uploads WHERE team = $1
              )
              RETURNING id",
             team.0,

@@ -72,6 +72,8 @@ pub(super) async fn upload_address(
     let host = host.ok_or_else(|| ApiError::invalid("the Host header is missing"))?;
     let scheme = match text("x-forwarded-proto").or(uri.scheme_str()) {
         Some("https") => "https",
+        // An HTTP/1.1 request does not say that it came over TLS.
+        None if scheduler.public_url().starts_with("https:") => "https",
         _ => "http",
     };
     let ticket = scheduler.upload_ticket(&caller, &digest).await?;

@@ -38,6 +38,8 @@ pub enum Template {
     },
     /// Remove a tag, or without one the whole template, which also cancels its builds
     Rm { template: String },
+    /// Forget the team's cached steps, images and uploads
+    Prune,
 }
 
 impl Template {
@@ -68,6 +70,10 @@ impl Template {
                     true => progress::follow(client, &id, show).await.map(drop),
                     false => show_log(client, &id, output).await,
                 }
+            }
+            Self::Prune => {
+                client.clear_build_cache().await?;
+                output.item(&json!({ "cleared": true }), "the build cache is empty")
             }
             Self::Rm { template } => {
                 client.remove_template(&template).await?;

@@ -10,7 +10,7 @@ use berth_sdk::{Command, Filter, NewBuild, NewSandbox, Sandbox};
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{Berth, Cli, eventually};
+use crate::harness::{Berth, Cli, eventually, run};
 
 /// A folder to build from.
 struct Project(TempDir);
@@ -155,6 +155,28 @@ async fn a_rebuild_runs_only_what_changed_and_else_starts_no_sandbox() {
     assert_eq!(run_in(&berth, "cached:next", script).await, "new");
     let log = log_of(project.build(&berth, "cached").arg("--no-cache")).await;
     assert!(log.contains("ran-2") && !log.contains("CACHED"), "{log}");
+
+    project.write(
+        "Dockerfile",
+        "FROM base\nRUN head -c 9M /dev/urandom > /large",
+    );
+    berth
+        .cli(&["quota", "set", "--max-stored", "8M"])
+        .ok()
+        .await;
+    let error = project.build(&berth, "large").fails().await;
+    assert!(error.contains("quota"), "{error}");
+    berth
+        .cli(&["quota", "set", "--max-stored", "1G"])
+        .ok()
+        .await;
+    project.write("Dockerfile", dockerfile);
+    berth.cli(&["template", "prune"]).ok().await;
+    assert!(
+        !log_of(project.build(&berth, "cached"))
+            .await
+            .contains("CACHED")
+    );
 }
 
 #[tokio::test]
@@ -169,6 +191,15 @@ async fn the_start_command_is_running_and_a_template_can_be_built_upon() {
     log_of(parent.build(berth, "parent").arg("--memory=256M")).await;
     let script = "cat /proc/$(cat /server)/comm; id -un";
     assert_eq!(run_in(berth, "parent", script).await, "sleep\nuser\n");
+    let other_size = NewSandbox {
+        template: Some("parent".into()),
+        memory_mib: Some(384),
+        ..NewSandbox::default()
+    };
+    let booted = berth.client().create(&other_size).await.unwrap();
+    assert_eq!(booted.info().started_from.as_deref(), Some("boot"));
+    assert_eq!(run(&booted, script).await, "sleep\nuser\n");
+    booted.kill().await.unwrap();
 
     let child = Project::new(&[("Dockerfile", "FROM parent\nRUN echo $FROM_PARENT >> /kept")]);
     log_of(child.build(berth, "child:v1").arg("--tag=stable")).await;

@@ -4,16 +4,25 @@ mod lines;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
+
 use berth_model::Pairs;
-use berth_model::limits::{check_variables, quoted};
+use berth_model::limits::{check_count, check_variables, quoted};
 
 use self::lines::{Document, Instruction, first_word, words};
+use super::recipe::MAX_ASSIGNMENTS;
+use super::uploads::check_digest;
 use super::{Action, Base, Dialect, Recipe, Source, Step, Transfer, Word};
 use crate::Error;
 
 /// Runs its argument as a script with a `#!` line.
 const SCRIPT_RUNNER: &str = r#"f=$(mktemp) && printf %s "$1" > "$f" && chmod +x "$f" && "$f"
 status=$?; rm -f "$f"; exit $status"#;
+
+/// These keep a short file from making a huge recipe, as each `RUN` holds a copy of the shell and
+/// each `ARG` one of its value.
+const MAX_INSTRUCTIONS: usize = 1024;
+const MAX_SHELL_BYTES: usize = 4096;
 
 /// A cause, without its line.
 type Read<T> = Result<T, String>;
@@ -27,6 +36,9 @@ impl Recipe {
     ) -> Result<Self, Error> {
         let at = |(line, cause)| Error::invalid(format!("Dockerfile line {line}: {cause}"));
         let (instructions, escape) = lines::split(text).map_err(at)?;
+        check_count("the Dockerfile", instructions.len(), MAX_INSTRUCTIONS)?;
+        check_variables(arguments)?;
+        context.map(check_digest).transpose()?;
         let mut reader = Reader {
             escape,
             context,
@@ -125,6 +137,9 @@ impl Reader<'_> {
         match keyword {
             "CMD" => self.command = self.argv(text),
             "ENTRYPOINT" => self.entrypoint = self.argv(text),
+            "SHELL" if text.len() > MAX_SHELL_BYTES => {
+                return Err(format!("SHELL is over {MAX_SHELL_BYTES} bytes long"));
+            }
             "SHELL" => {
                 let shell = json_list(text).filter(|shell| !shell.is_empty());
                 self.shell = shell.ok_or(r#"write it as SHELL ["/bin/bash", "-c"]"#)?;
@@ -175,10 +190,15 @@ impl Reader<'_> {
 
     /// The arguments that get a value: from the caller, their default, or an `ARG` before `FROM`.
     fn declared(&self, text: &str) -> Read<Vec<(String, Word)>> {
+        let (words, mut names) = (words(text, self.escape), HashSet::new());
+        check_count("ARG", words.len(), MAX_ASSIGNMENTS).map_err(|error| error.to_string())?;
         let mut values = Vec::new();
-        for word in words(text, self.escape) {
+        for word in words {
             let (name, default) = word.split_once('=').unzip();
             let name = name.unwrap_or(word);
+            if !names.insert(name) {
+                return Err(format!("ARG names {} twice", quoted(name)));
+            }
             let value = match (self.arguments.get(name), default) {
                 (Some(given), _) => Some(Word::literal(given)),
                 (None, Some(default)) => Some(self.word(default)?),

@@ -77,6 +77,8 @@ fn what_is_not_supported_is_named_with_its_line() {
         ("ENV A=1 B", "NAME=VALUE"),
         ("ENV A=\"open", "closing"),
         ("RUN <<EOF\nnever ended", "here-document"),
+        ("ARG GIVEN GIVEN", "twice"),
+        (&format!("SHELL [\"{}\"]", "x".repeat(5000)), "4096 bytes"),
         ("USER", "needs an argument"),
     ] {
         let text = format!("# one\nFROM \\\n base\n\n{instruction}\n");
