@@ -46,8 +46,11 @@ ALTER TABLE snapshots
     -- The writer's at that time.
     ADD COLUMN platform text;
 
+-- Whether its last resume was of a pause that nobody asked for, and so must not be given up.
+ALTER TABLE sandboxes ADD COLUMN moving boolean NOT NULL DEFAULT false;
+
 -- Which operation, of any replica, has a sandbox in hand. Its holder keeps extending it.
-CREATE UNLOGGED TABLE turns (
+CREATE TABLE turns (
     sandbox text PRIMARY KEY,
     holder uuid NOT NULL,
     held_until timestamptz NOT NULL

@@ -42,8 +42,9 @@ pub enum Event {
     /// This generation is stored. Wanting it to run has it resumed when a host can take it.
     Paused(u64, Wanted),
     ResumeRequested(u64),
-    /// No host started this generation from the snapshot, which is still there.
-    ResumeFailed(u64),
+    /// No host started this generation from the snapshot, which is still there. Wanting it to run
+    /// has it tried again.
+    ResumeFailed(u64, Wanted),
     KillRequested,
 }
 
@@ -93,7 +94,7 @@ impl Lifecycle {
                 | Stopped(of)
                 | Paused(of, _)
                 | ResumeRequested(of)
-                | ResumeFailed(of),
+                | ResumeFailed(of, _),
                 _,
             ) if of != self.generation => Err(Refusal::Superseded),
             // No host holds a paused sandbox, so there is nobody to wait for.
@@ -110,11 +111,13 @@ impl Lifecycle {
                 generation: generation + 1,
                 ..Self::NEW
             }),
-            (ResumeFailed(_), State::Starting) => Ok(Self {
-                wanted: Wanted::Paused,
-                observed: State::Paused,
-                ..self
-            }),
+            (ResumeFailed(_, wanted @ (Wanted::Running | Wanted::Paused)), State::Starting) => {
+                Ok(Self {
+                    wanted,
+                    observed: State::Paused,
+                    ..self
+                })
+            }
             (Started(_), State::Starting | State::Running) => Ok(Self {
                 observed: State::Running,
                 ..self
@@ -141,7 +144,7 @@ mod tests {
             1 => (1..4u64).prop_map(Event::Stopped),
             2 => (1..4u64).prop_map(|generation| Event::Paused(generation, Wanted::Paused)),
             2 => (1..4u64).prop_map(Event::ResumeRequested),
-            1 => (1..4u64).prop_map(Event::ResumeFailed),
+            1 => (1..4u64).prop_map(|generation| Event::ResumeFailed(generation, Wanted::Paused)),
             1 => Just(Event::KillRequested),
         ]
     }
@@ -202,7 +205,9 @@ mod tests {
         assert_eq!(paused.apply(Event::Stopped(1)), Err(Refusal::Superseded));
         let resuming = paused.apply(Event::ResumeRequested(1)).unwrap();
         assert!(resuming.permits(2) && !resuming.permits(1));
-        let failed = resuming.apply(Event::ResumeFailed(2)).unwrap();
+        let failed = resuming
+            .apply(Event::ResumeFailed(2, Wanted::Paused))
+            .unwrap();
         assert_eq!(failed.state(), State::Paused);
         assert_eq!(failed.apply(Event::Started(2)), Err(Refusal::Superseded));
     }

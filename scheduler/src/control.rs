@@ -1,5 +1,7 @@
 //! The `Control` service, which host agents call.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use berth_model::placement::{HostFacts, HostLoad, PoolLevel};
@@ -15,17 +17,39 @@ use berth_proto::host::{
 };
 use berth_proto::transport::{self, Listener, Peer};
 use tokio::net::TcpListener;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::{Request, Response, Status};
 
 use crate::hosts::MembershipService;
 use crate::snapshots::LedgerService;
-use crate::{Error, ErrorKind, Scheduler};
+use crate::{Error, ErrorKind, Scheduler, lock};
 
 pub(crate) const MAX_HOST_NAME_BYTES: usize = 255;
 /// Every host asks every second, and all get the same.
 pub(crate) const POOL_ORDERS_CACHE_TIME: Duration = Duration::from_millis(500);
 const MAX_JOIN_BYTES: usize = 4 << 10;
 const MAX_CACHED_SNAPSHOTS: usize = 64;
+/// Every replica reads every host's facts again and again.
+const MAX_FACTS_BYTES: usize = 16 << 10;
+const REPORTS_AT_ONCE: usize = 4;
+
+/// The reports that are being answered, for each host.
+#[derive(Default)]
+pub(crate) struct Reports(Mutex<HashMap<HostId, Arc<Semaphore>>>);
+
+impl Reports {
+    fn enter(&self, host: HostId) -> Result<OwnedSemaphorePermit, Error> {
+        let fresh = || Arc::new(Semaphore::new(REPORTS_AT_ONCE));
+        let places = lock(&self.0).entry(host).or_insert_with(fresh).clone();
+        let busy = |_| {
+            Error::new(
+                ErrorKind::Unavailable,
+                "earlier reports are still being answered",
+            )
+        };
+        places.try_acquire_owned().map_err(busy)
+    }
+}
 
 impl Scheduler {
     /// Takes hosts that have joined or are joining, under this replica's certificate.
@@ -122,10 +146,13 @@ impl Control for Service {
     async fn report(&self, request: Request<HostReport>) -> Answer<HostOrders> {
         let host = calling_host(&request, &request.get_ref().host)?;
         let (is_local, report) = (is_local(&request), request.into_inner());
-        let orders = self.0.operation(|scheduler| async move {
+        // Not as an operation: tenants can fill those, and every lease hangs on reports.
+        let (scheduler, place) = (self.0.clone(), self.0.0.reports.enter(host)?);
+        let orders = tokio::spawn(async move {
+            let _place = place;
             scheduler.answer_report(host, report, is_local).await
         });
-        Ok(Response::new(orders.await?))
+        Ok(Response::new(orders.await.map_err(Error::internal)??))
     }
 
     async fn get_rules(&self, request: Request<GetRulesRequest>) -> Answer<Rules> {
@@ -186,11 +213,7 @@ impl Control for Service {
 
     async fn keep_alive(&self, request: Request<HostRequest>) -> Answer<KeepAliveResponse> {
         let host = calling_host(&request, &request.get_ref().host)?;
-        self.0
-            .store()
-            .hear_host(host, None)
-            .await
-            .map_err(Error::from)?;
+        self.0.keep_host_alive(host).await?;
         Ok(Response::new(KeepAliveResponse {}))
     }
 }
@@ -218,6 +241,17 @@ pub(crate) fn host_id(text: &str) -> Result<HostId, Error> {
 
 fn facts(id: HostId, report: &HostReport, is_local: bool) -> Result<HostFacts, Error> {
     limits::check_text("the host's name", &report.name, MAX_HOST_NAME_BYTES)?;
+    let texts = [&report.address, &report.runtime_version, &report.platform].into_iter();
+    let texts = texts.chain(&report.templates).chain(&report.registries);
+    if texts
+        .map(|text| size_of::<String>() + text.len())
+        .sum::<usize>()
+        > MAX_FACTS_BYTES
+    {
+        let message =
+            format!("the host's registries and other facts exceed {MAX_FACTS_BYTES} bytes");
+        return Err(Error::invalid(message));
+    }
     // A host elsewhere must not point a replica at a socket on the replica's own machine.
     if !is_local {
         transport::check_address(&report.address)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_model::placement::Demand;
-use berth_model::{Event, HostId, Isolation, Pairs, Sandbox, SnapshotId, StartPath, audit};
+use berth_model::{Event, HostId, Isolation, Pairs, Sandbox, SnapshotId, StartPath, Wanted, audit};
 use berth_proto::host::{self as proto, MemoryUse, StartRequest};
 use berth_proto::transport;
 use berth_store::Change;
@@ -161,14 +161,15 @@ impl Scheduler {
 
     /// Gives what to tell the caller.
     async fn fail_start(&self, sandbox: Sandbox, error: Error) -> Error {
-        match self.abandon_start(sandbox, &error.message).await {
+        match self.abandon_start(sandbox, &error).await {
             Err(killed) if killed.kind == ErrorKind::Gone => killed,
             _ => error,
         }
     }
 
     /// Should a host have started it after all, the answer to its next report ends it.
-    pub(crate) async fn abandon_start(&self, sandbox: Sandbox, reason: &str) -> Result<(), Error> {
+    pub(crate) async fn abandon_start(&self, sandbox: Sandbox, cause: &Error) -> Result<(), Error> {
+        let reason = &cause.message;
         if self.store().discard_sandbox(&sandbox).await? {
             let detail = json!({ "cause": "never_started", "reason": reason });
             let event = audit::Event::new("sandbox.end", audit::SYSTEM, detail);
@@ -180,7 +181,17 @@ impl Scheduler {
             event: Some(event.with_outcome("failed")),
             ..Change::default()
         };
-        let failed = Event::ResumeFailed(sandbox.lifecycle.generation);
+        // A move keeps its share of the quota and is tried again, while another try could help.
+        let may_pass = matches!(
+            cause.kind,
+            ErrorKind::Unavailable | ErrorKind::Full | ErrorKind::Conflict
+        );
+        let is_fleet = self.0.config.fleet.is_some();
+        let wanted = match may_pass && is_fleet && self.store().is_being_moved(&sandbox.id).await? {
+            true => Wanted::Running,
+            false => Wanted::Paused,
+        };
+        let failed = Event::ResumeFailed(sandbox.lifecycle.generation, wanted);
         self.advance(sandbox, failed, &change).await.map(drop)
     }
 

@@ -95,8 +95,12 @@ impl Fleet {
     }
 
     /// Without a load, the last known one stands. Gives how many hosts take new sandboxes.
-    pub(crate) fn learn(&self, hosts: Vec<(SeenHost, Option<HostLoad>)>, reindex: bool) -> usize {
-        let (members, mut changed) = (&mut *lock(&self.members), reindex);
+    pub(crate) fn learn(
+        &self,
+        hosts: Vec<(SeenHost, Option<HostLoad>)>,
+        from_store: bool,
+    ) -> usize {
+        let (members, mut changed) = (&mut *lock(&self.members), from_store);
         for (host, load) in hosts {
             let member = members.all.entry(host.facts.id).or_insert_with(|| {
                 changed = true;
@@ -108,7 +112,7 @@ impl Fleet {
                 }
             });
             // A row that was read before the host's last report still says whether it was removed.
-            if host.seen_at < member.host.seen_at {
+            if from_store && host.seen_at < member.host.seen_at {
                 member.host.standing.removed |= host.standing.removed;
                 member.host.standing.draining = host.standing.draining;
                 continue;
@@ -207,11 +211,20 @@ impl Fleet {
             .filter(|member| self.is_open(&member.host))
             .map(|member| (&member.host.facts, &member.load));
         let host = placement::place(demand, hosts).map_err(|error| {
-            let kind = match error {
-                NoPlace::Isolation(_) => ErrorKind::Invalid,
-                NoPlace::NoHosts | NoPlace::Template(_) => ErrorKind::Unavailable,
+            let offers = |least: Isolation| {
+                let mut hosts = members.all.values().map(|member| &member.host);
+                hosts.any(|host| !host.standing.removed && host.facts.isolation >= least)
             };
-            Error::new(kind, error.to_string())
+            match error {
+                NoPlace::Isolation(least) if offers(least) => {
+                    let message = format!("no host with {least} isolation is available; try again");
+                    Error::new(ErrorKind::Unavailable, message)
+                }
+                NoPlace::Isolation(_) => Error::invalid(error.to_string()),
+                NoPlace::NoHosts | NoPlace::Template(_) => {
+                    Error::new(ErrorKind::Unavailable, error.to_string())
+                }
+            }
         })?;
         let (id, isolation) = (host.id, host.isolation);
         if let Some(member) = members.all.get_mut(&id) {

@@ -16,11 +16,13 @@ use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use uuid::Uuid;
 
-use crate::{Error, lock};
+use crate::{Error, ErrorKind, lock};
 
 const HELD_FOR: Duration = Duration::from_secs(10);
 /// A new sandbox's turn first shows in Postgres after this long, which few creates take.
 pub(crate) const EXTEND_EVERY: Duration = Duration::from_secs(2);
+/// Each holds one of the operations that all teams share.
+const MAX_WAITING: usize = 128;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Dropping it ends the turn.
@@ -42,7 +44,12 @@ impl Turns {
     }
 
     pub(crate) async fn wait(&self, id: &SandboxId) -> Result<Turn, Error> {
-        let (head, holder) = (self.queue(id).lock_owned().await, Uuid::new_v4());
+        let queue = self.queue(id);
+        if Arc::strong_count(&queue) > MAX_WAITING {
+            let message = format!("{MAX_WAITING} calls already wait for sandbox {id}; try again");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let (head, holder) = (queue.lock_owned().await, Uuid::new_v4());
         while !self.claim(id, holder).await? {
             sleep(POLL_INTERVAL).await;
         }

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use crate::sandbox_row::{all, sandbox_query};
 use crate::{Standing, Store, StoreError};
 
-/// Sandboxes that one query hands over to be given up or moved.
+/// Sandboxes that one query hands over to be given up.
 const BATCH: i64 = 256;
 
 pub struct Contact {
@@ -20,11 +20,20 @@ pub struct Contact {
 }
 
 impl Store {
-    pub async fn tick_fleet_clock(&self) -> Result<(), StoreError> {
+    /// The clock stands still while several hosts have all been silent for `lease`, since then it
+    /// is the control plane that cannot be reached.
+    pub async fn tick_fleet_clock(&self, lease: Duration) -> Result<(), StoreError> {
         let tick = sqlx::query!(
-            "UPDATE fleet_clock
-             SET uptime = uptime + counted_since(ticked_at), ticked_at = clock_timestamp()
-             WHERE commit_durably(false)"
+            "UPDATE fleet_clock SET ticked_at = clock_timestamp(), uptime = uptime + CASE
+                 WHEN (
+                     SELECT count(heard_at) > 1
+                         AND max(heard_at) + make_interval(secs => $1) < fleet_clock.uptime
+                     FROM hosts WHERE NOT lost AND removed_at IS NULL
+                 ) THEN interval '0'
+                 ELSE counted_since(ticked_at)
+             END
+             WHERE commit_durably(false)",
+            lease.as_secs_f64(),
         );
         tick.execute(&self.db).await?;
         Ok(())
@@ -100,6 +109,15 @@ impl Store {
         Ok(())
     }
 
+    /// Whether a sandbox that is being resumed was paused without anybody asking.
+    pub async fn is_being_moved(&self, sandbox: &SandboxId) -> Result<bool, StoreError> {
+        let moving = sqlx::query_scalar!(
+            "SELECT moving FROM sandboxes WHERE id = $1",
+            sandbox.as_str()
+        );
+        Ok(moving.fetch_optional(&self.db).await?.unwrap_or(false))
+    }
+
     /// Takes or extends the turn at a sandbox. Gives false while another holds it.
     pub async fn hold_turn(
         &self,
@@ -108,7 +126,8 @@ impl Store {
         time: Duration,
     ) -> Result<bool, StoreError> {
         let hold = sqlx::query!(
-            "INSERT INTO turns VALUES ($1, $2, now() + make_interval(secs => $3))
+            "INSERT INTO turns
+             SELECT $1, $2, now() + make_interval(secs => $3) WHERE commit_durably(false)
              ON CONFLICT (sandbox) DO UPDATE SET holder = $2, held_until = excluded.held_until
              WHERE turns.holder = $2 OR turns.held_until < now()",
             sandbox.as_str(),
@@ -120,7 +139,7 @@ impl Store {
 
     pub async fn end_turn(&self, sandbox: &SandboxId, holder: Uuid) -> Result<(), StoreError> {
         let delete = sqlx::query!(
-            "DELETE FROM turns WHERE sandbox = $1 AND holder = $2",
+            "DELETE FROM turns WHERE sandbox = $1 AND holder = $2 AND commit_durably(false)",
             sandbox.as_str(),
             holder,
         );

@@ -155,8 +155,9 @@ impl Store {
         change: &Change,
     ) -> Result<Option<Sandbox>, StoreError> {
         let (from, end) = (sandbox.lifecycle, change.end.as_ref());
-        // Callers see only the state, and a lost write that left it alone would be redone.
-        let durable = next.state() != from.state();
+        // Callers see only the state, and a lost write that left it alone would be redone. A
+        // generation that was lost would be given to a second host.
+        let durable = next.state() != from.state() || next.generation != from.generation;
         let other_event = || Some(change.event.clone()?.of_sandbox(&sandbox.id));
         let event = change.end_event(sandbox).or_else(other_event);
         let row = sandbox_query!(
@@ -169,6 +170,7 @@ impl Store {
                  ended_at = coalesce(ended_at, $13), end_cause = coalesce(end_cause, $14),
                  end_reason = coalesce(end_reason, $15),
                  snapshot = CASE WHEN $16 THEN NULL ELSE coalesce($21, snapshot) END,
+                 moving = CASE WHEN $4 = 'paused' THEN $3 = 'running' ELSE moving END,
                  paused_at = CASE WHEN $7 = 'paused' THEN now() END,
                  env = CASE WHEN $16 THEN '{}' ELSE env END,
                  access = CASE WHEN $16 THEN NULL ELSE access END

@@ -10,6 +10,8 @@ use super::{Hold, Sandbox};
 use crate::host::Host;
 use crate::machines::Instance;
 
+/// Well within the shortest margin on a lease.
+const FREEZE_EVERY: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 impl Sandbox {
@@ -46,7 +48,7 @@ impl Sandbox {
             if let Err(error) = instance.machine.freeze().await {
                 tracing::error!(sandbox = %self.id, %error, "could not freeze a sandbox");
             }
-            if timeout(RETRY_PAUSE, &mut confirmed).await.is_ok() {
+            if timeout(FREEZE_EVERY, &mut confirmed).await.is_ok() {
                 return;
             }
         }

@@ -1,7 +1,7 @@
 //! Moves sandboxes off a draining host: a pause, and a resume elsewhere, in one turn.
 //!
 //! In between, the row says that the sandbox is paused and wanted running, so any replica can
-//! finish a move that was cut short.
+//! finish a move that was cut short, or that failed.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -12,10 +12,13 @@ use futures::{StreamExt, stream};
 use crate::builds::BUILD_LABEL;
 use crate::snapshots::Restart;
 use crate::turns::Turn;
-use crate::{Error, Scheduler, now};
+use crate::{Error, ErrorKind, Scheduler, now};
 
 const HOSTS_AT_ONCE: usize = 8;
 const MOVES_AT_ONCE: usize = 4;
+const FAILED_MOVE_REST: Duration = Duration::from_secs(30);
+/// After other hosts refused a sandbox's memory, which only a change to the fleet will mend.
+pub(crate) const MISFIT_REST: Duration = Duration::from_secs(10 * 60);
 
 impl Scheduler {
     pub(super) async fn drain_hosts(self) -> Result<(), Error> {
@@ -47,32 +50,40 @@ impl Scheduler {
     }
 
     async fn move_away(&self, group: Vec<Sandbox>) {
-        let rests = &self.0.failed_moves;
-        let can_go = |sandbox: &Sandbox| {
-            rests.get(&sandbox.id).is_none() && self.0.fleet.could_take(sandbox)
-        };
+        let can_go =
+            |sandbox: &Sandbox| !self.is_resting(sandbox) && self.0.fleet.could_take(sandbox);
         if !group.iter().all(can_go) {
             return;
         }
-        let failed = |sandbox: &Sandbox, error: Error| {
-            tracing::warn!(sandbox = %sandbox.id, %error, "cannot move a sandbox");
-            rests.insert(rests.ticket(), sandbox.id.clone(), ());
-        };
         let mut paused = Vec::new();
         for sandbox in &group {
             match self.pause_to_move(sandbox).await {
                 Ok(moving) => paused.extend(moving),
                 Err(error) => {
-                    failed(sandbox, error);
+                    self.rest(sandbox, &error);
                     break;
                 }
             }
         }
         for (_turn, sandbox, left) in paused {
             if let Err(error) = self.restart_anywhere(sandbox.clone(), left).await {
-                failed(&sandbox, error);
+                self.rest(&sandbox, &error);
             }
         }
+    }
+
+    fn is_resting(&self, sandbox: &Sandbox) -> bool {
+        self.0.failed_moves.get(&sandbox.id) > Some(now())
+    }
+
+    fn rest(&self, sandbox: &Sandbox, error: &Error) {
+        tracing::warn!(sandbox = %sandbox.id, %error, "cannot move a sandbox");
+        let rest = match error.kind {
+            ErrorKind::Conflict => MISFIT_REST,
+            _ => FAILED_MOVE_REST,
+        };
+        let rests = &self.0.failed_moves;
+        rests.insert(rests.ticket(), sandbox.id.clone(), now() + rest);
     }
 
     /// Gives the sandbox with the time that it had left, unless something else has it in hand.
@@ -101,7 +112,7 @@ impl Scheduler {
             return Ok(());
         };
         let sandbox = self.reload(&paused).await?;
-        if sandbox.state() == State::Paused {
+        if sandbox.state() == State::Paused && self.0.fleet.live_hosts().contains(&paused.host) {
             let back = Restart {
                 onto: Some((paused.host, paused.isolation)),
                 ..Restart::with_time(left)
@@ -113,17 +124,20 @@ impl Scheduler {
 
     pub(super) async fn finish_moves(self) -> Result<(), Error> {
         for (listed, left) in self.store().suspended_sandboxes().await? {
+            // Just after an outage no host may have reported yet.
+            if self.is_resting(&listed) || self.0.fleet.live_hosts().is_empty() {
+                continue;
+            }
             let Some(_turn) = self.0.turns.take_if_free(&listed.id).await? else {
                 continue;
             };
             let sandbox = self.reload(&listed).await?;
-            // Just after an outage no host may have reported yet, and a failed resume is final.
             if sandbox.lifecycle == listed.lifecycle
                 && sandbox.lifecycle.wanted == Wanted::Running
-                && !self.0.fleet.live_hosts().is_empty()
+                && sandbox.state() == State::Paused
                 && let Err(error) = self.restart_anywhere(sandbox, left).await
             {
-                tracing::warn!(sandbox = %listed.id, %error, "cannot finish moving a sandbox");
+                self.rest(&listed, &error);
             }
         }
         Ok(())

@@ -4,16 +4,21 @@
 //! host has frozen them by then. It gets no new lease until all of them are given up, and the
 //! answer that grants one tells it to end them.
 
+use std::time::Duration;
+
 use berth_model::audit::{Event, SYSTEM};
 use berth_model::{EndCause, HostId, Sandbox, State};
 use serde_json::json;
 
 use crate::lifecycle::ending;
-use crate::{Error, ErrorKind, Scheduler};
+use crate::{Error, ErrorKind, Scheduler, now};
+
+const LONGEST_RESTART: Duration = Duration::from_secs(15 * 60);
 
 impl Scheduler {
     pub(super) async fn tick(self) -> Result<(), Error> {
-        Ok(self.store().tick_fleet_clock().await?)
+        let lease = self.require_fleet()?.lease;
+        Ok(self.store().tick_fleet_clock(lease).await?)
     }
 
     pub(super) async fn give_up_lost_hosts(self) -> Result<(), Error> {
@@ -31,6 +36,15 @@ impl Scheduler {
             self.record_for_fleet(event.with_outcome("failed")).await?;
         }
         self.give_up_sandboxes(None).await
+    }
+
+    /// For a host agent that is starting. One that never gets as far as a report is still given up.
+    pub(crate) async fn keep_host_alive(&self, host: HostId) -> Result<(), Error> {
+        let last_report = self.0.fleet.known(host).and_then(|known| known.seen_at);
+        if last_report.is_some_and(|at| at + LONGEST_RESTART > now()) {
+            self.store().hear_host(host, None).await?;
+        }
+        Ok(())
     }
 
     /// For a lost host that reports again.
@@ -60,7 +74,10 @@ impl Scheduler {
                 .record_stop(sandbox, &ending(EndCause::Lost, reason))
                 .await;
         }
-        match self.abandon_start(sandbox, &reason).await {
+        match self
+            .abandon_start(sandbox, &Error::new(ErrorKind::Unavailable, reason))
+            .await
+        {
             Err(error) if matches!(error.kind, ErrorKind::Gone | ErrorKind::Conflict) => Ok(()),
             outcome => outcome,
         }

@@ -9,12 +9,11 @@ mod manage;
 use std::time::Duration;
 
 pub(crate) use self::authority::Authorities;
+pub(crate) use self::drain::MISFIT_REST;
 pub(crate) use self::joining::MembershipService;
 pub use self::manage::{Host, HostState};
 use crate::Scheduler;
 
-/// How long a sandbox that could not be moved runs before the next attempt.
-pub(crate) const FAILED_MOVE_REST: Duration = Duration::from_secs(30);
 const TICK_EVERY: Duration = Duration::from_secs(1);
 const DRAIN_EVERY: Duration = Duration::from_secs(2);
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use berth_model::{Sandbox, State};
+use berth_model::{Sandbox, State, Wanted};
+use berth_proto::host::HostRequest;
 use berth_scheduler::{ErrorKind, HostState, NewSandbox, Resume};
 use tonic::Status;
 
@@ -110,6 +111,66 @@ async fn the_control_planes_own_downtime_does_not_count() {
         .mark_lost_hosts(Duration::from_secs(600));
     assert_eq!(lost.await.unwrap(), [""; 0]);
     assert_eq!(rig.host.report().await.kill, []);
+}
+
+#[tokio::test]
+async fn nor_does_a_time_in_which_no_host_of_several_can_reach_it() {
+    let rig = Rig::fleet().await;
+    rig.add_host().await;
+    let uptime_after_a_tick = async || -> String {
+        let tick = rig
+            .scheduler
+            .store()
+            .tick_fleet_clock(Duration::from_secs(300));
+        tick.await.unwrap();
+        let uptime = sqlx::query_scalar("SELECT uptime::text FROM fleet_clock");
+        uptime.fetch_one(&rig.db).await.unwrap()
+    };
+    rig.sql("UPDATE hosts SET heard_at = heard_at - interval '400 seconds'")
+        .await;
+    let stopped = uptime_after_a_tick().await;
+    assert_eq!(uptime_after_a_tick().await, stopped);
+    rig.host.report().await;
+    assert_ne!(uptime_after_a_tick().await, stopped);
+}
+
+#[tokio::test]
+async fn a_host_agent_that_only_ever_starts_does_not_keep_its_sandboxes_for_ever() {
+    let mut rig = Rig::fleet().await;
+    let is_heard_after_keep_alive = async |rig: &Rig| -> bool {
+        rig.sql("UPDATE hosts SET heard_at = NULL").await;
+        let host = rig.host.id.to_string();
+        rig.host
+            .control()
+            .keep_alive(HostRequest { host })
+            .await
+            .unwrap();
+        let heard = sqlx::query_scalar("SELECT heard_at IS NOT NULL FROM hosts");
+        heard.fetch_one(&rig.db).await.unwrap()
+    };
+    assert!(is_heard_after_keep_alive(&rig).await);
+    rig.sql("UPDATE hosts SET seen_at = seen_at - interval '1 hour'")
+        .await;
+    rig.restart().await;
+    assert!(!is_heard_after_keep_alive(&rig).await);
+}
+
+#[tokio::test]
+async fn a_move_that_fails_everywhere_is_taken_up_again() {
+    let mut rig = Rig::fleet().await;
+    let sandbox = rig.paused().await;
+    rig.host.script().refusal = Some(Status::unavailable("the object store failed"));
+    rig.sql("UPDATE sandboxes SET wanted = 'running'").await;
+    rig.report_until("both attempts", async || {
+        let lifecycle = rig.get(&sandbox).await.unwrap().lifecycle;
+        assert_eq!(lifecycle.wanted, Wanted::Running);
+        (lifecycle.observed, lifecycle.generation) == (State::Paused, 3)
+    })
+    .await;
+    rig.host.script().refusal = None;
+    // Another replica need not wait out this one's rest.
+    rig.restart().await;
+    rig.until_on(&rig.host, &sandbox, 4).await;
 }
 
 #[tokio::test]
