@@ -141,7 +141,7 @@ run_job berth-host -var "data_dir=$scratch/host"
 eventually 'a host' curl -sf "$BERTH_URL/readyz"
 run_main_job
 prints 'role="serve"' curl -sf http://127.0.0.1:7073/metrics
-prints 'role="host"' curl -sf http://127.0.0.1:7074/metrics
+prints berth_host_lease_expiry curl -sf http://127.0.0.1:7074/metrics
 
 echo "Replacing both jobs' allocations under a running sandbox"
 "$berth" create --name survivor --timeout 1h >/dev/null

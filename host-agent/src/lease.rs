@@ -4,11 +4,13 @@
 //! counts from when it heard the report, gives anything up.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tonic::Status;
+
+use crate::metrics::LEASE_EXPIRY;
 
 /// A host agent that has just started is called a moment before its first report is answered.
 const FIRST_GRANT_WAIT: Duration = Duration::from_secs(3);
@@ -41,6 +43,10 @@ impl Lease {
     pub fn renew(&self, asked: Instant, lease_ms: u64) {
         let ends = (lease_ms > 0).then(|| asked + Duration::from_millis(lease_ms));
         self.grant.send_replace(Some(Grant { asked, ends }));
+        if let Some(ends) = ends {
+            let left = ends.saturating_duration_since(Instant::now());
+            LEASE_EXPIRY.set_time([], SystemTime::now() + left);
+        }
     }
 
     pub async fn require(&self) -> Result<(), Status> {

@@ -25,6 +25,11 @@ pub static LAST_REPORT: Gauge<0> = Gauge::new(
     "When the control plane last answered this host",
     [],
 );
+pub static LEASE_EXPIRY: Gauge<0> = Gauge::new(
+    "host_lease_expiry_timestamp_seconds",
+    "When this host freezes its sandboxes, unless the control plane answers again",
+    [],
+);
 static SANDBOXES: Gauge<0> = Gauge::new("host_sandboxes", "Sandboxes on this host", []);
 static MAX_SANDBOXES: Gauge<0> = Gauge::new("host_max_sandboxes", "The most it may run", []);
 static POOLED: Gauge<0> = Gauge::new("host_pooled_sandboxes", "Machines in its pools", []);

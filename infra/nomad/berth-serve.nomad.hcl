@@ -97,6 +97,7 @@ job "berth-serve" {
         content {
           data        = "{{ with nomadVar \"nomad/jobs/berth-serve\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.key}"
+          perms       = "600"
         }
       }
     }
@@ -121,6 +122,7 @@ job "berth-serve" {
         content {
           data        = "{{ with nomadVar \"nomad/jobs/berth-serve\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.key}"
+          perms       = "600"
         }
       }
 

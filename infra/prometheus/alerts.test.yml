@@ -19,7 +19,9 @@ tests:
       - { series: 'berth_host_memory_bytes{instance="b"}', values: 100x90 }
       - { series: 'berth_host_memory_claimed_bytes{instance="a"}', values: 100x90 }
       - { series: 'berth_host_disk_headroom_bytes{instance="a"}', values: 100000000000x90 }
-      - { series: 'berth_host_last_report_timestamp_seconds{instance="a"}', values: 0+60x90 }
+      - { series: 'berth_host_lease_expiry_timestamp_seconds{instance="a"}', values: 30+60x90 }
+      - { series: 'berth_hosts{state="ready"}', values: 2x90 }
+      - { series: 'berth_hosts{state="silent"}', values: 0x30 1 0x60 }
       - { series: 'berth_audit_journal_lag_seconds{instance="a"}', values: 0x30 100 0x60 }
       - { series: 'berth_audit_faults_total{instance="a"}', values: 0x90 }
       - { series: 'berth_snapshot_duration_seconds_count{outcome="refused"}', values: 0+9x90 }
@@ -43,7 +45,8 @@ tests:
       - { series: 'berth_host_memory_bytes{instance="a"}', values: 100x90 }
       - { series: 'berth_host_memory_claimed_bytes{instance="a"}', values: 95x90 }
       - { series: 'berth_host_disk_headroom_bytes{instance="a"}', values: 1000000x90 }
-      - { series: 'berth_host_last_report_timestamp_seconds{instance="a"}', values: 0+60x80 4800x10 }
+      - { series: 'berth_host_lease_expiry_timestamp_seconds{instance="a"}', values: 30+60x80 4830x10 }
+      - { series: 'berth_hosts{state="lost"}', values: 0x80 1x10 }
       - { series: 'berth_audit_journal_lag_seconds{instance="a"}', values: 0+60x90 }
       - { series: 'berth_audit_faults_total{instance="a"}', values: 0x80 1x10 }
       - { series: 'berth_snapshot_duration_seconds_count{outcome="ok"}', values: 0+4x90 }
@@ -62,6 +65,7 @@ tests:
           - { labels: '{alertname="BerthNearlyFull"}', value: 1 }
           - { labels: '{alertname="BerthHostDiskLow"}', value: 1 }
           - { labels: '{alertname="BerthHostCutOff"}', value: 1 }
+          - { labels: '{alertname="BerthHostMissing"}', value: 1 }
           - { labels: '{alertname="BerthAuditLags"}', value: 1 }
           - { labels: '{alertname="BerthAuditTampered"}', value: 1 }
           - { labels: '{alertname="BerthSnapshotsFail"}', value: 1 }

@@ -51,11 +51,18 @@ groups:
           summary: "{{ $labels.instance }} is within 5 GiB of refusing sandboxes. Free some disk."
 
       - alert: BerthHostCutOff
-        expr: timestamp(berth_host_last_report_timestamp_seconds) - berth_host_last_report_timestamp_seconds > 30
+        expr: timestamp(berth_host_lease_expiry_timestamp_seconds) > berth_host_lease_expiry_timestamp_seconds
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} cannot reach the control plane, and freezes its sandboxes."
+          summary: "{{ $labels.instance }} cannot reach the control plane, and has frozen its sandboxes."
+
+      - alert: BerthHostMissing
+        expr: max by (state) (berth_hosts{state=~"silent|lost"}) > 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} hosts are {{ $labels.state }}. See `berth hosts ls`."
 
       - alert: BerthAuditLags
         expr: berth_audit_journal_lag_seconds > 60 or berth_audit_chain_lag_seconds > 60

@@ -8,6 +8,7 @@ use berth_model::{Sandbox, State};
 use berth_telemetry::Span;
 use berth_telemetry::metrics::{self, Counter, Gauge, Timings};
 
+use crate::hosts::HostState;
 use crate::snapshots::Taken;
 use crate::{Error, ErrorKind, Scheduler, now};
 
@@ -44,6 +45,7 @@ pub(crate) static AUDIT_FAULTS: Counter<0> = Counter::new(
     [],
 );
 static SANDBOXES: Gauge<1> = Gauge::new("sandboxes", "Sandboxes that have not ended", ["state"]);
+static HOSTS: Gauge<1> = Gauge::new("hosts", "Hosts that have joined", ["state"]);
 static UNCHAINED_AGE: Gauge<0> = Gauge::new(
     "audit_chain_lag_seconds",
     "The age of the first audit event that waits in Postgres to be chained",
@@ -62,6 +64,16 @@ impl Scheduler {
         for state in [State::Starting, State::Running, State::Paused] {
             let count = counts.get(&state).copied().unwrap_or(0);
             SANDBOXES.set([state.as_str()], count as f64);
+        }
+        let hosts = self.host_states().await?;
+        for state in [
+            HostState::Joining,
+            HostState::Ready,
+            HostState::Silent,
+            HostState::Lost,
+        ] {
+            let count = hosts.iter().filter(|&&other| other == state).count();
+            HOSTS.set([state.as_str()], count as f64);
         }
         let first = self.store().first_unchained_time().await?;
         let age = first.and_then(|time| (now() - time).to_std().ok());

@@ -1,14 +1,22 @@
 //! What a backup and a restore ask of Postgres. Neither needs Redis.
 
 use berth_model::{SnapshotId, TeamId};
+use futures::TryStreamExt;
 use sqlx::{Connection, PgConnection};
+use uuid::Uuid;
 
-use crate::StoreError;
 use crate::error::number;
 use crate::garbage::COLLECTOR_LOCK;
+use crate::{MIGRATIONS, StoreError};
 
-/// Rows that one call gives.
-const PAGE: i64 = 1000;
+/// What the database says is kept outside it.
+pub struct Contents {
+    /// Those that have a manifest.
+    pub snapshots: Vec<SnapshotId>,
+    pub chunks: Vec<StoredChunk>,
+    /// The ID and the name of each volume that has an image.
+    pub volumes: Vec<(Uuid, String)>,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct StoredChunk {
@@ -48,44 +56,38 @@ impl Instant {
         Ok(last.fetch_one(&mut self.connection).await?)
     }
 
-    /// The next snapshots that have a manifest in the object store.
-    pub async fn snapshots_after(
-        &mut self,
-        last: Option<SnapshotId>,
-    ) -> Result<Vec<SnapshotId>, StoreError> {
-        let ids = sqlx::query_scalar!(
-            "SELECT id FROM snapshots WHERE ready AND id > $1 ORDER BY id LIMIT $2",
-            last.map(|id| id.0).unwrap_or_default(),
-            PAGE,
-        );
-        let ids = ids.fetch_all(&mut self.connection).await?;
-        Ok(ids.into_iter().map(SnapshotId).collect())
-    }
-
-    /// The next chunks that are in the object store.
-    pub async fn chunks_after(&mut self, serial: u64) -> Result<Vec<StoredChunk>, StoreError> {
-        let rows = sqlx::query!(
-            "SELECT serial, scope, hash FROM chunks WHERE stored AND serial > $1
-             ORDER BY serial LIMIT $2",
-            number::<_, i64>(serial)?,
-            PAGE,
-        );
-        let rows = rows.fetch_all(&mut self.connection).await?.into_iter();
-        rows.map(|row| {
-            Ok(StoredChunk {
+    /// Ends the instant, which would otherwise keep Postgres from vacuuming while files are copied.
+    /// Snapshots stay uncollected for as long as `self` lives.
+    pub async fn contents(&mut self) -> Result<Contents, StoreError> {
+        let snapshots = sqlx::query_scalar!("SELECT id FROM snapshots WHERE ready");
+        let snapshots = snapshots.fetch_all(&mut self.connection).await?;
+        let volumes =
+            sqlx::query!("SELECT id, name FROM volumes WHERE state = 'ready' ORDER BY id");
+        let volumes = volumes.fetch_all(&mut self.connection).await?;
+        let rows = sqlx::query!("SELECT serial, scope, hash FROM chunks WHERE stored");
+        let (mut rows, mut chunks) = (rows.fetch(&mut self.connection), Vec::new());
+        while let Some(row) = rows.try_next().await? {
+            chunks.push(StoredChunk {
                 team: Some(TeamId(row.scope)).filter(|team| !team.0.is_nil()),
                 hash: row.hash[..].try_into().map_err(StoreError::value)?,
                 serial: number(row.serial)?,
-            })
+            });
+        }
+        drop(rows);
+        sqlx::raw_sql("COMMIT")
+            .execute(&mut self.connection)
+            .await?;
+        Ok(Contents {
+            snapshots: snapshots.into_iter().map(SnapshotId).collect(),
+            chunks,
+            volumes: volumes.into_iter().map(|row| (row.id, row.name)).collect(),
         })
-        .collect()
     }
 }
 
 /// The number of the last migration that this program has.
 pub fn newest_schema() -> i64 {
-    let migrations = sqlx::migrate!("../migrations");
-    let numbers = migrations.iter().map(|migration| migration.version);
+    let numbers = MIGRATIONS.iter().map(|migration| migration.version);
     numbers.max().unwrap_or_default()
 }
 

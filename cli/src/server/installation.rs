@@ -22,8 +22,9 @@ const FORMAT: u32 = 1;
 /// Sockets live here, since their paths end at 108 bytes.
 const RUN_ROOT: &str = "/run/berth";
 const LOCK: &str = "lock";
-const IDENTITY: &str = "installation.json";
-const CREDENTIALS: &str = "credentials.json";
+pub const IDENTITY: &str = "installation.json";
+pub const HOST: &str = "host";
+pub const CREDENTIALS: &str = "credentials.json";
 
 pub struct DataDir(PathBuf);
 
@@ -48,6 +49,22 @@ impl DataDir {
     /// The process that runs this installation now.
     pub fn server(&self) -> Result<Option<Pid>> {
         Lock::holder(&self.join(LOCK))
+    }
+
+    /// Where the sockets of the process that runs this installation are.
+    pub fn run_dir(&self) -> Result<PathBuf> {
+        let identity: Option<Identity> = self.read_json(IDENTITY)?;
+        Ok(Path::new(RUN_ROOT).join(identity.context("there is no installation")?.id))
+    }
+
+    /// Makes this the successor of the installation whose identity is given. It is the same host,
+    /// which can so report what it no longer runs, but shares no namespace or cgroup with the other.
+    pub fn succeed(&self, identity: &str) -> Result<()> {
+        let identity = Identity {
+            id: random_id(),
+            ..serde_json::from_str(identity)?
+        };
+        self.write_json(IDENTITY, &identity)
     }
 
     /// What a command needs to find this folder, ready for a shell.
@@ -189,7 +206,7 @@ impl Installation {
     }
 
     pub fn host_config(&self, config: &Config) -> Result<HostConfig> {
-        let (state_dir, run_dir) = (self.dir.join("host"), self.run_dir().join("host"));
+        let (state_dir, run_dir) = (self.dir.join(HOST), self.run_dir().join("host"));
         make_private_dir(&state_dir)?;
         make_private_dir(&run_dir)?;
         Ok(HostConfig {
@@ -226,11 +243,15 @@ impl Installation {
 fn create(dir: &DataDir) -> Result<Identity> {
     let identity = Identity {
         format: FORMAT,
-        id: hex::encode(rand::random::<[u8; 4]>()),
+        id: random_id(),
         host: HostId::random(),
     };
     dir.write_json(IDENTITY, &identity)?;
     Ok(identity)
+}
+
+fn random_id() -> String {
+    hex::encode(rand::random::<[u8; 4]>())
 }
 
 /// Folders above it get the usual mode, and one that exists keeps its own.

@@ -66,11 +66,15 @@ pub fn create_if_missing(dir: &DataDir) -> Result<()> {
 }
 
 pub fn create_at(path: &Path) -> Result<()> {
+    write_at(path, &(hex::encode(rand::random::<Key>()) + "\n"))
+}
+
+pub fn write_at(path: &Path, text: &str) -> Result<()> {
     let name = path.file_name().and_then(|name| name.to_str());
     let name = name.with_context(|| format!("{} is not a file's name", path.display()))?;
     let dir = DataDir::new(&std::path::absolute(path)?.with_file_name(""))?;
     make_private_dir(dir.path())?;
-    dir.write(name, &(hex::encode(rand::random::<Key>()) + "\n"))
+    dir.write(name, text)
 }
 
 pub fn rotate(dir: &DataDir) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The commands that run an installation on this machine.
 
+mod backup;
 mod config;
 mod control_plane;
 mod database;
@@ -51,6 +52,10 @@ pub enum Command {
     Doctor(Location),
     /// Build the base template and fetch the guest kernel ahead of `berth up` (as root)
     Prepare(Location),
+    /// Copy an installation's database, objects, volumes and keys into a new folder
+    Backup(backup::BackupOptions),
+    /// Fill an empty installation from a backup
+    Restore(backup::RestoreOptions),
     /// Make a new master key, which the next start of `berth up` encrypts everything under (as root)
     RotateKey(DataDirOption),
     /// The confined half of the gateway, which the host agent starts
@@ -114,6 +119,8 @@ pub fn run(command: Command, output: Output) -> Result<ExitCode> {
         Command::Env(data_dir) => env::print(&data_dir.resolve()?, output),
         Command::Doctor(location) => doctor::examine(&location, output),
         Command::Prepare(location) => as_root("prepare", doctor::prepare(location, output)),
+        Command::Backup(options) => block_on(backup::back_up(options, output)),
+        Command::Restore(options) => block_on(backup::restore(options, output)),
         Command::RotateKey(data_dir) => master_key::rotate(&data_dir.resolve()?),
         Command::GatewayChild => return Ok(berth_gateway::run_child()),
         Command::NfsChild => return Ok(berth_host_agent::volumes::nfs::run_child()),

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use super::config::Config;
 use super::installation::DataDir;
 use super::process::{StopRequests, dialable, listen, raise_descriptor_limit};
-use super::{Location, control_plane, master_key, say};
+use super::{Location, backup, control_plane, master_key, say};
 use crate::output::{self, Output};
 
 /// Fleets can still share a Redis, since every key holds an ID that is unique.
@@ -38,6 +38,7 @@ pub struct Options {
 
 pub async fn migrate(location: Location) -> Result<()> {
     let (dir, config) = location.load()?;
+    backup::refuse_unfinished_restore(&dir)?;
     // Redis is not asked anything here.
     let redis_url = config
         .database

@@ -19,7 +19,7 @@ use super::installation::Installation;
 use super::process::{
     Sandboxes, StopRequests, dialable, isolation_parser, listen, raise_descriptor_limit,
 };
-use super::{Location, control_plane, down, env, master_key, say};
+use super::{Location, backup, control_plane, down, env, master_key, say};
 
 /// Streams never end by themselves, so clients get only this long to finish.
 const API_STOP_WAIT: Duration = Duration::from_secs(2);
@@ -45,6 +45,7 @@ pub async fn run(options: Options) -> Result<()> {
     let (dir, mut config) = options.location.load()?;
     config.api.listen = options.listen.unwrap_or(config.api.listen);
     config.host.isolation = options.isolation.unwrap_or(config.host.isolation);
+    backup::refuse_unfinished_restore(&dir)?;
     let _telemetry = berth_telemetry::start("up", &config.telemetry)?;
     let mut stop_requests = StopRequests::listen()?;
     raise_descriptor_limit()?;

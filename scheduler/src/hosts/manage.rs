@@ -45,6 +45,11 @@ impl Scheduler {
         Ok(self.members().await?.map(describe).collect())
     }
 
+    pub(crate) async fn host_states(&self) -> Result<Vec<HostState>, Error> {
+        let state = |host: SeenHost| self.describe(host, Holdings::default()).state;
+        Ok(self.members().await?.map(state).collect())
+    }
+
     /// A draining host gets no new sandboxes, and those that it has are moved in the background.
     pub async fn set_draining(
         &self,

@@ -16,6 +16,7 @@ use super::{LocalError, find_on_path};
 const USER: &str = "postgres";
 /// Debian and Ubuntu keep each major version's programs here, off the `PATH`.
 const VERSIONS_DIR: &str = "/usr/lib/postgresql";
+const SOCKETS: &str = "postgres";
 const SETTINGS: [&str; 6] = [
     "listen_addresses=",
     "port=5432",
@@ -48,7 +49,7 @@ impl LocalPostgres {
         }
 
         make_dir(run_dir, 0o700).map_err(LocalError::io("create", run_dir))?;
-        let sockets = run_dir.join("postgres");
+        let sockets = run_dir.join(SOCKETS);
         // We hold the lock, so these are stale, even if their process ID is in use again.
         for stale in [
             data.join("postmaster.pid"),
@@ -64,9 +65,7 @@ impl LocalPostgres {
         command.args(SETTINGS.into_iter().flat_map(|setting| ["-c", setting]));
         let service = home.spawn(command, confinement, Signal::SIGINT).await?;
 
-        let host = sockets.to_string_lossy();
-        let host = utf8_percent_encode(&host, NON_ALPHANUMERIC);
-        let url = format!("postgres://berth@localhost:5432/postgres?sslmode=disable&host={host}");
+        let url = Self::url_under(run_dir);
         service.wait_until(|| answers(&url)).await?;
         Ok(Self { service, url })
     }
@@ -74,6 +73,13 @@ impl LocalPostgres {
     /// Connects as a superuser, who may create more databases.
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// The URL of the server that any process has started with this `run_dir`.
+    pub fn url_under(run_dir: &Path) -> String {
+        let host = run_dir.join(SOCKETS).to_string_lossy().into_owned();
+        let host = utf8_percent_encode(&host, NON_ALPHANUMERIC);
+        format!("postgres://berth@localhost:5432/postgres?sslmode=disable&host={host}")
     }
 
     /// Returns if the server ends by itself.

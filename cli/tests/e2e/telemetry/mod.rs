@@ -104,6 +104,7 @@ async fn requests_are_traced_counted_and_logged_without_their_secrets() {
         r#"berth_request_duration_seconds_count{route="/berth/v1/sandboxes"} == 1"#,
         r#"berth_sandbox_start_duration_seconds_count{operation="create",path="pool"} == 1"#,
         r#"berth_sandboxes{state="paused"} == 1"#,
+        r#"berth_hosts{state="ready"} == 1"#,
         r#"berth_guest_calls_total{kind="command.start",outcome="allowed"} == 4"#,
         r#"berth_gateway_decisions_total{outcome="denied"} > 0"#,
         r#"berth_snapshot_duration_seconds_count{outcome="ok"} == 1"#,
