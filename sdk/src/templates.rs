@@ -179,7 +179,7 @@ impl Client {
     /// Starts building the team's copy of a built-in template, or gives the build under way.
     pub async fn build_built_in(&self, name: &str, no_cache: bool) -> Result<Build> {
         let call = self.call(Method::POST, &["templates", name, "build"])?;
-        call.json_body(&json!({ "no_cache": no_cache }))
+        call.json_body(&serde_json::json!({ "no_cache": no_cache }))
             .json()
             .await
     }
