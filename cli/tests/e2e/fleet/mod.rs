@@ -3,6 +3,7 @@
 mod faults;
 mod leases;
 mod moves;
+mod volumes;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{LazyLock, Mutex, PoisonError};
