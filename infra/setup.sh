@@ -221,6 +221,13 @@ install_node() {
   tar -xzf "$scratch/$archive" -C target/node --strip-components 1
 }
 
+# Among them is the identity provider that the end-to-end tests sign in through.
+install_test_node_packages() {
+  if [[ tests/node/package-lock.json -nt tests/node/node_modules/.package-lock.json ]]; then
+    (cd tests/node && npm ci --no-audit --no-fund)
+  fi
+}
+
 case ${1-} in
   '') for_tests=false for_deployment=false ;;
   --tests) for_tests=true for_deployment=false ;;
@@ -238,6 +245,7 @@ install_rust
 install_node
 if $for_tests; then
   install_rust_linters
+  install_test_node_packages
   install_promtool
   install_from_conda_forge weed "seaweedfs=$SEAWEEDFS_RELEASE"
 fi

@@ -20,7 +20,6 @@ check() {
 }
 
 export PATH=$venv/bin:$PATH
-(cd tests/node && npm ci --no-audit --no-fund)
 
 check . ruff check
 check . ruff format --check

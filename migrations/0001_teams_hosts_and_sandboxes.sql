@@ -4,37 +4,6 @@ CREATE TABLE teams (
     created_at timestamptz NOT NULL DEFAULT now()
 );
 
--- Programs hold keys and people hold tokens. Of both, only a hash is kept.
-CREATE TABLE api_keys (
-    id uuid PRIMARY KEY,
-    team uuid NOT NULL REFERENCES teams,
-    name text NOT NULL,
-    hash bytea NOT NULL UNIQUE,
-    created_at timestamptz NOT NULL DEFAULT now(),
-    expires_at timestamptz,
-    revoked_at timestamptz
-);
-CREATE UNIQUE INDEX api_keys_by_name ON api_keys (team, name) WHERE revoked_at IS NULL;
-
-CREATE TABLE people (
-    team uuid NOT NULL REFERENCES teams,
-    name text NOT NULL,
-    role text NOT NULL CHECK (role IN ('viewer', 'member', 'approver', 'administrator')),
-    created_at timestamptz NOT NULL DEFAULT now(),
-    PRIMARY KEY (team, name)
-);
-
-CREATE TABLE person_tokens (
-    id uuid PRIMARY KEY,
-    team uuid NOT NULL,
-    person text NOT NULL,
-    hash bytea NOT NULL UNIQUE,
-    created_at timestamptz NOT NULL DEFAULT now(),
-    expires_at timestamptz,
-    revoked_at timestamptz,
-    FOREIGN KEY (team, person) REFERENCES people
-);
-
 -- Hosts serve every team.
 CREATE TABLE hosts (
     id uuid PRIMARY KEY,

@@ -3,6 +3,7 @@
 //! A request that names a sandbox and a port goes to that sandbox. Every other request is for the
 //! control plane. No guest chooses a byte of the control plane's answers without [`guard`].
 
+mod admission;
 mod body;
 mod e2b;
 mod grpc;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{Request, State};
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any_service, get};
 use berth_scheduler::Scheduler;
@@ -62,6 +64,8 @@ pub async fn serve(
                 .run_until_cancelled_owned(tls.keep_reloading()),
         );
     }
+    // The test that walks every route finds them here.
+    tracing::trace!(target: "berth_routes", ?control, ?envd, "every route");
     let front = Arc::new(Front {
         control: observe::name_routes(control),
         envd: observe::name_routes(envd),
@@ -93,7 +97,8 @@ fn control_plane(
         .merge(config.console.clone())
         .merge(rest::router(api.clone()))
         .merge(grpc::router(api, shutdown.clone()).map_err(io::Error::other)?)
-        .fallback(e2b::no_route))
+        .fallback(e2b::no_route)
+        .layer(from_fn_with_state(scheduler.clone(), admission::watch)))
 }
 
 async fn readiness(State(scheduler): State<Scheduler>) -> (StatusCode, &'static str) {

@@ -20,6 +20,9 @@ struct Cli {
     /// Print JSON in place of text
     #[arg(long, global = true, display_order = 100)]
     json: bool,
+    /// Act in this team [default: that of the key, or of the login]
+    #[arg(long, global = true, env = "BERTH_TEAM", display_order = 101)]
+    team: Option<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -39,7 +42,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         #[cfg(feature = "server")]
         Command::Server(command) => server::run(command, output),
-        Command::User(command) => commands::run(command, output),
+        Command::User(command) => commands::run(command, cli.team.as_deref(), output),
     };
     outcome.unwrap_or_else(|error| {
         if error.is::<ClosedPipe>() {

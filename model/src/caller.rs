@@ -23,6 +23,8 @@ pub struct Caller {
     /// `None` for a program's key.
     pub person: Option<Role>,
     pub permissions: Permissions,
+    /// What proved it. `None` where the installation itself acts for somebody.
+    pub credential: Option<CredentialHash>,
 }
 
 impl Caller {
@@ -33,6 +35,7 @@ impl Caller {
             actor: format!("key:{name}"),
             person: None,
             permissions: Permissions::of_scopes(&Permission::ALL),
+            credential: None,
         }
     }
 
@@ -42,6 +45,7 @@ impl Caller {
             actor: format!("person:{name}"),
             person: Some(role),
             permissions: Permissions::of_role(role),
+            credential: None,
         }
     }
 
@@ -52,6 +56,11 @@ impl Caller {
             permissions: Permissions::all(),
             ..self
         }
+    }
+
+    /// `None` for a program.
+    pub fn person_name(&self) -> Option<&str> {
+        self.actor.strip_prefix("person:")
     }
 
     pub fn may(&self, permission: Permission) -> bool {
@@ -70,18 +79,38 @@ impl Caller {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CredentialKind {
     ProgramKey,
     PersonToken,
+    /// A person's too, but it works only as the console's cookie.
+    Session,
+    /// Proves nothing by itself. It is exchanged, once, for a token or a session.
+    SignInCode,
+}
+
+/// All that is stored of a credential.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CredentialHash {
+    pub kind: CredentialKind,
+    pub bytes: [u8; 32],
 }
 
 impl CredentialKind {
+    const ALL: [Self; 4] = [
+        Self::ProgramKey,
+        Self::PersonToken,
+        Self::Session,
+        Self::SignInCode,
+    ];
+
     fn prefix(self) -> &'static str {
         match self {
             // Older E2B clients refuse any other form.
             Self::ProgramKey => "e2b_",
             Self::PersonToken => "berth_",
+            Self::Session => "session_",
+            Self::SignInCode => "code_",
         }
     }
 }
@@ -95,6 +124,7 @@ pub struct Credential {
 
 impl Credential {
     const RANDOM_BYTES: usize = 20;
+    const HINT_CHARACTERS: usize = 4;
 
     pub fn random(kind: CredentialKind) -> Self {
         let digits = hex::encode(rand::random::<[u8; Self::RANDOM_BYTES]>());
@@ -103,8 +133,7 @@ impl Credential {
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let kinds = [CredentialKind::ProgramKey, CredentialKind::PersonToken];
-        let (kind, digits) = kinds
+        let (kind, digits) = CredentialKind::ALL
             .into_iter()
             .find_map(|kind| Some((kind, text.strip_prefix(kind.prefix())?)))?;
         hex::decode_to_slice(digits, &mut [0; Self::RANDOM_BYTES]).ok()?;
@@ -117,8 +146,16 @@ impl Credential {
     }
 
     /// A fast hash is enough, since 160 random bits cannot be guessed.
-    pub fn hash(&self) -> [u8; 32] {
-        blake3::hash(self.text.as_bytes()).into()
+    pub fn hash(&self) -> CredentialHash {
+        CredentialHash {
+            kind: self.kind,
+            bytes: blake3::hash(self.text.as_bytes()).into(),
+        }
+    }
+
+    /// Too little to help a guess, and enough to tell a few credentials apart.
+    pub fn hint(&self) -> &str {
+        &self.text[self.text.len() - Self::HINT_CHARACTERS..]
     }
 
     pub fn reveal(self) -> String {
@@ -138,7 +175,7 @@ mod tests {
 
     #[test]
     fn a_credential_keeps_its_kind_and_hash_and_stays_out_of_logs() {
-        for kind in [CredentialKind::ProgramKey, CredentialKind::PersonToken] {
+        for kind in CredentialKind::ALL {
             let issued = Credential::random(kind);
             let text = issued.clone().reveal();
             let parsed = Credential::parse(&text).unwrap();

@@ -17,12 +17,13 @@ mod resources;
 mod sandbox;
 pub mod secret;
 pub mod template;
+pub mod tenancy;
 pub mod volume;
 pub mod webhook;
 mod word;
 
 pub use access::{Access, IdentityTokenSpec};
-pub use caller::{Caller, Credential, CredentialKind, Role};
+pub use caller::{Caller, Credential, CredentialHash, CredentialKind, Role};
 pub use ids::{HostId, IdError, SandboxId, SnapshotId, TeamId};
 pub use isolation::{Isolation, UnknownIsolation};
 pub use join_token::{JoinToken, MalformedJoinToken};

@@ -9,7 +9,7 @@ crate::word_enum! {
         Read = "read",
         /// Creating, changing and entering sandboxes.
         Sandboxes = "sandboxes",
-        /// Building and removing templates, and removing snapshots.
+        /// Building and removing templates, and naming and removing snapshots.
         Templates = "templates",
         /// Making and removing volumes, and reading and writing what they hold.
         Volumes = "volumes",

@@ -151,7 +151,7 @@ impl Scheduler {
         let admitted = policy.admit(&access.network, &self.0.fleet.registries(host));
         admitted.map_err(|error| match error {
             RequestError::Invalid(_) => Error::invalid(error.to_string()),
-            RequestError::AboveCeiling(_) => Error::new(ErrorKind::Denied, error.to_string()),
+            RequestError::AboveCeiling(..) => Error::new(ErrorKind::Denied, error.to_string()),
         })?;
         Ok(access.check()?)
     }
@@ -217,8 +217,7 @@ pub(crate) fn longest_life(policy: &TeamPolicy) -> Option<Duration> {
 
 fn too_long(longest: Duration) -> Error {
     let seconds = longest.as_secs();
-    let message = format!(
-        "the team's policy lets a sandbox run for {seconds} seconds at a time; ask for less"
-    );
+    let message =
+        format!("policy lets a sandbox run for {seconds} seconds at a time; ask for less");
     Error::new(ErrorKind::Denied, message)
 }

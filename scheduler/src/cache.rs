@@ -60,6 +60,12 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         state.removals += 1;
     }
 
+    pub(crate) fn remove_where(&self, is_stale: impl Fn(&K) -> bool) {
+        let mut state = lock(&self.state);
+        state.entries.retain(|key, _| !is_stale(key));
+        state.removals += 1;
+    }
+
     pub(crate) fn clear(&self) {
         let mut state = lock(&self.state);
         state.entries.clear();

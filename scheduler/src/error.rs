@@ -67,6 +67,12 @@ impl Error {
         Self::new(ErrorKind::NotFound, message)
     }
 
+    pub(crate) fn no_team(id_or_name: &str) -> Self {
+        let shown = berth_model::limits::quoted(id_or_name);
+        let message = format!("the team {shown} was not found; `berth team ls` lists yours");
+        Self::new(ErrorKind::NotFound, message)
+    }
+
     /// Why a sandbox that does not run cannot be used.
     pub(crate) fn not_running(sandbox: &Sandbox) -> Self {
         let (id, state) = (&sandbox.id, sandbox.state());

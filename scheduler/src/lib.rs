@@ -35,6 +35,7 @@ mod rules;
 mod secrets;
 mod snapshots;
 mod templates;
+mod tenancy;
 mod turns;
 mod types;
 mod upkeep;
@@ -46,7 +47,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use berth_model::{Caller, SandboxId, SnapshotId};
+use berth_model::{SandboxId, SnapshotId};
 use berth_proto::host::PoolLevel;
 use berth_store::Store;
 use chrono::{DateTime, SubsecRound, Utc};
@@ -63,6 +64,9 @@ pub use hosts::{FleetTerms, Host, HostState};
 pub use policy::{Policy, PolicyChange};
 pub use secrets::SecretChange;
 pub use snapshots::{FORK_COUNT, Resume, SnapshotFilter};
+pub use tenancy::{
+    Me, NewKey, Oidc, OidcOutcome, OidcPurpose, OidcSettings, OidcStart, SignInLink,
+};
 pub use types::{
     Bootstrap, Connected, Metrics, NewSandbox, Page, PageRequest, Pool, Route, SchedulerConfig,
     Tokens,
@@ -94,7 +98,7 @@ struct Shared {
     /// When each may be tried again.
     failed_moves: cache::Cache<SandboxId, DateTime<Utc>>,
     database_is_down: AtomicBool,
-    callers: cache::Cache<[u8; 32], Caller>,
+    callers: cache::Cache<auth::Presented, berth_store::Holder>,
     routes: cache::Cache<SandboxId, Route>,
     failed_pauses: cache::Cache<SandboxId, ()>,
     turns: turns::Turns,

@@ -2,7 +2,8 @@
 
 use berth_model::audit::Event;
 use berth_model::policy::{
-    self, DEFAULT_POLICY_TEXT, Decision, NetworkRequest, PolicyError, TeamPolicy,
+    self, DEFAULT_POLICY_TEXT, Decision, Layer, NetworkRequest, OrganisationPolicy, PolicyError,
+    SandboxRules, TeamPolicy,
 };
 use berth_model::{Caller, Role, TeamId};
 use serde_json::json;
@@ -43,14 +44,19 @@ impl PolicyChange {
 }
 
 /// A stored policy was valid when it was applied. Should it no longer be, nothing is allowed.
-pub(crate) fn parse_stored(text: Option<&str>) -> Result<TeamPolicy, Error> {
-    let Some(text) = text else {
-        return Ok(TeamPolicy::default());
-    };
-    TeamPolicy::parse(text).map_err(|error| {
-        let message = format!("the team's stored policy is invalid ({error}); apply it again");
+pub(crate) fn parse_stored(
+    team: Option<&str>,
+    organisation: Option<&str>,
+) -> Result<TeamPolicy, Error> {
+    let invalid = |whose: Layer, error| {
+        let message = format!("the {whose}'s stored policy is invalid ({error}); apply it again");
         Error::new(ErrorKind::Denied, message)
-    })
+    };
+    let team = team.map(TeamPolicy::parse).transpose();
+    let team = team.map_err(|error| invalid(Layer::Team, error))?;
+    let caps = organisation.map(OrganisationPolicy::parse).transpose();
+    let caps = caps.map_err(|error| invalid(Layer::Organisation, error))?;
+    Ok(team.unwrap_or_default().capped_by(caps.unwrap_or_default()))
 }
 
 impl Scheduler {
@@ -64,8 +70,10 @@ impl Scheduler {
         })
     }
 
+    /// As the organisation's policy caps it.
     pub(crate) async fn team_policy(&self, team: TeamId) -> Result<TeamPolicy, Error> {
-        parse_stored(self.store().policy(team).await?.text.as_deref())
+        let stored = self.store().policy(team).await?;
+        parse_stored(stored.text.as_deref(), stored.organisation.as_deref())
     }
 
     /// Answers once running sandboxes are under the new policy. A refusal changes nothing.
@@ -80,15 +88,26 @@ impl Scheduler {
         let caller = caller.clone();
         self.operation(|scheduler| async move {
             let (policy, parsed) = scheduler.store_policy(&caller, &change).await?;
-            if parsed.sandbox.ports_need_token {
-                for id in scheduler.store().close_ports(caller.team).await? {
-                    scheduler.withdraw_route(&id).await;
-                }
-            }
-            scheduler.push_team_rules(caller.team).await;
+            scheduler
+                .push_team_policy(caller.team, &parsed.sandbox)
+                .await?;
             Ok(policy)
         })
         .await
+    }
+
+    pub(crate) async fn push_team_policy(
+        &self,
+        team: TeamId,
+        rules: &SandboxRules,
+    ) -> Result<(), Error> {
+        if rules.ports_need_token {
+            for id in self.store().close_ports(team).await? {
+                self.withdraw_route(&id).await;
+            }
+        }
+        self.push_team_rules(team).await;
+        Ok(())
     }
 
     async fn store_policy(

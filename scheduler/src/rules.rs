@@ -36,8 +36,9 @@ impl Scheduler {
             source.sealed_access.as_deref(),
         )?;
         let registries = self.0.fleet.registries(Some(source.host));
-        let policy =
-            parse_stored(source.policy.as_deref())?.for_sandbox(&access.network, &registries);
+        let caps = source.organisation_policy.as_deref();
+        let policy = parse_stored(source.policy.as_deref(), caps)?;
+        let policy = policy.for_sandbox(&access.network, &registries);
         let names = Vec::from_iter(access.secret_names());
         let stored = self.store().sealed_secrets(source.team, &names).await?;
         let secrets = stored

@@ -14,7 +14,7 @@ use object_store::ObjectStore;
 use object_store::memory::InMemory;
 use serde::Serialize;
 
-use crate::{Error, FleetTerms, Webhook};
+use crate::{Error, FleetTerms, Oidc, Webhook};
 
 #[derive(Clone)]
 pub struct SchedulerConfig {
@@ -30,6 +30,7 @@ pub struct SchedulerConfig {
     pub audit_retention: Duration,
     /// Where others reach this installation: the issuer of identity tokens.
     pub public_url: String,
+    pub oidc: Option<Oidc>,
     pub webhook: Option<Webhook>,
     /// `None` where the one replica and the one host are the same process.
     pub fleet: Option<FleetTerms>,
@@ -49,6 +50,7 @@ impl SchedulerConfig {
             objects: Arc::new(InMemory::new()),
             audit_retention: Self::DEFAULT_AUDIT_RETENTION,
             public_url: "http://localhost".to_owned(),
+            oidc: None,
             webhook: None,
             fleet: None,
         }

@@ -23,6 +23,9 @@ impl Scheduler {
             scheduler.refresh_fleet().await
         });
         self.every(PRUNE_EVERY, "prune sandboxes", Self::prune);
+        self.every(PRUNE_EVERY, "prune sign-ins", |scheduler| async move {
+            Ok(scheduler.store().prune_sign_ins().await?)
+        });
         self.every(
             REFRESH_EVERY,
             "withdraw approvals",
@@ -86,6 +89,7 @@ impl Scheduler {
             match wakeups.recv().await {
                 Ok(Wakeup::Route(id)) => self.0.routes.remove(&id),
                 Ok(Wakeup::Credentials) => self.0.callers.clear(),
+                Ok(Wakeup::Credential(hash)) => self.forget_credential_here(hash),
                 Ok(Wakeup::Approval(_)) => {}
                 Err(RecvError::Lagged(_)) => {
                     self.0.routes.clear();

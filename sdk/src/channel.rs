@@ -22,7 +22,7 @@ impl Client {
     pub(crate) fn grpc_request<T>(&self, message: T) -> tonic::Request<T> {
         let mut request = tonic::Request::new(message);
         let headers = request.metadata_mut().as_mut();
-        headers.insert("authorization", self.authorization.clone());
+        headers.extend(self.credentials.clone());
         request
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use reqwest::header::{AUTHORIZATION, HeaderValue};
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Body, Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,14 +17,17 @@ use crate::{Error, Result};
 pub(crate) const CONNECT_WAIT: Duration = Duration::from_secs(10);
 /// Long enough for a create that has to boot. Commands and transfers have no such limit.
 const ANSWER_WAIT: Duration = Duration::from_secs(300);
-const HOW_TO_CONFIGURE: &str = "on the server, run: eval \"$(sudo berth env)\"";
+const HOW_TO_CONFIGURE: &str =
+    "run `berth login URL`, or on the server: eval \"$(sudo berth env)\"";
+const TEAM_HEADER: HeaderName = HeaderName::from_static("berth-team");
 
 /// A connection to one Berth installation, as one caller. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     pub(crate) url: Url,
-    pub(crate) authorization: HeaderValue,
+    /// Who is calling, and in which team.
+    pub(crate) credentials: HeaderMap,
     pub(crate) channel: Arc<OnceCell<Channel>>,
 }
 
@@ -50,7 +53,7 @@ impl Client {
         Ok(Self {
             http: http.build().map_err(Error::from_http)?,
             url,
-            authorization,
+            credentials: HeaderMap::from_iter([(AUTHORIZATION, authorization)]),
             channel: Arc::default(),
         })
     }
@@ -64,6 +67,16 @@ impl Client {
             ))),
         };
         Self::new(&variable("BERTH_URL")?, &variable("BERTH_TOKEN")?)
+    }
+
+    /// The same caller, acting in another of their teams: by its name or ID.
+    #[must_use]
+    pub fn with_team(&self, team: &str) -> Self {
+        // No team has a name that a header cannot hold, and the server says so.
+        let team = HeaderValue::try_from(team).unwrap_or(HeaderValue::from_static("?"));
+        let mut client = self.clone();
+        client.credentials.insert(TEAM_HEADER, team);
+        client
     }
 
     /// The server's origin, such as `http://127.0.0.1:7070`.
@@ -87,7 +100,7 @@ impl Client {
         }
         let request = self.http.request(method, url);
         Ok(Call {
-            request: request.header(AUTHORIZATION, self.authorization.clone()),
+            request: request.headers(self.credentials.clone()),
             wait: Some(ANSWER_WAIT),
         })
     }

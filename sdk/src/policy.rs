@@ -22,7 +22,7 @@ pub struct Policy {
 pub struct Decision {
     /// `allow`, `deny` or `ask`.
     pub action: String,
-    /// The team's rule that decided, if one did.
+    /// The rule that decided, if one did.
     pub rule: Option<String>,
     /// Why, and for a refusal how to allow it.
     pub reason: String,
@@ -37,6 +37,18 @@ impl Client {
     /// Replaces the policy, also for running sandboxes. Only an administrator may.
     pub async fn apply_policy(&self, text: &str) -> Result<Policy> {
         let call = self.call(Method::PUT, &["policy"])?;
+        call.json_body(&json!({ "text": text })).json().await
+    }
+
+    /// The organisation's policy, which caps every team's.
+    pub async fn organisation_policy(&self) -> Result<Policy> {
+        let call = self.call(Method::GET, &["organisation", "policy"])?;
+        call.json().await
+    }
+
+    /// Replaces the organisation's policy, also for running sandboxes. Only an operator may.
+    pub async fn apply_organisation_policy(&self, text: &str) -> Result<Policy> {
+        let call = self.call(Method::PUT, &["organisation", "policy"])?;
         call.json_body(&json!({ "text": text })).json().await
     }
 

@@ -14,6 +14,8 @@ use crate::{Store, StoreError};
 pub struct StoredPolicy {
     /// `None` until a policy has been applied.
     pub text: Option<String>,
+    /// The policy that caps it, if one has been applied.
+    pub organisation: Option<String>,
     /// Counts the policies that have been applied.
     pub version: u64,
     /// That of a sandbox whose access has never changed.
@@ -28,6 +30,7 @@ pub struct RulesSource {
     pub generation: u64,
     pub rules_version: u64,
     pub policy: Option<String>,
+    pub organisation_policy: Option<String>,
     pub sealed_access: Option<Vec<u8>>,
 }
 
@@ -53,12 +56,15 @@ pub(crate) async fn outdate_rules(
 impl Store {
     pub async fn policy(&self, team: TeamId) -> Result<StoredPolicy, StoreError> {
         let row = sqlx::query!(
-            "SELECT policy, policy_version, rules_version FROM teams WHERE id = $1",
+            "SELECT policy, policy_version, rules_version,
+                 (SELECT policy FROM organisation) AS organisation
+             FROM teams WHERE id = $1",
             team.0,
         );
         let row = row.fetch_one(&self.db).await?;
         Ok(StoredPolicy {
             text: row.policy,
+            organisation: row.organisation,
             version: number(row.policy_version)?,
             rules_version: number(row.rules_version)?,
         })
@@ -147,6 +153,7 @@ impl Store {
     pub async fn rules_source(&self, id: &SandboxId) -> Result<Option<RulesSource>, StoreError> {
         let row = sqlx::query!(
             r#"SELECT team, host, generation, access, policy,
+                   (SELECT policy FROM organisation) AS organisation,
                    rules_version + access_version AS "rules_version!"
                FROM sandboxes JOIN teams ON teams.id = team
                WHERE sandboxes.id = $1 AND wanted <> 'ended'"#,
@@ -162,6 +169,7 @@ impl Store {
             generation: number(row.generation)?,
             rules_version: number(row.rules_version)?,
             policy: row.policy,
+            organisation_policy: row.organisation,
             sealed_access: row.access,
         }))
     }

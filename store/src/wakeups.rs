@@ -23,8 +23,10 @@ const RESUBSCRIBE_AFTER: Duration = Duration::from_secs(1);
 pub enum Wakeup {
     /// The way to this sandbox has changed.
     Route(SandboxId),
-    /// A key or token has been revoked.
+    /// Somebody has lost a right.
     Credentials,
+    /// The token or session with this hash has ended, or has moved to another team.
+    Credential([u8; 32]),
     /// A held request has been decided.
     Approval(ApprovalId),
 }

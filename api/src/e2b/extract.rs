@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use super::{API_KEY, ApiError};
+use crate::admission::admit_token;
 
 const MAX_JSON_BYTES: usize = 1 << 20;
 const JSON_WAIT: Duration = Duration::from_secs(30);
@@ -30,9 +31,7 @@ where
             ApiError::unauthorized("the X-API-Key header is missing; `berth env` prints a key")
         })?;
         let scheduler = Scheduler::from_ref(state);
-        let caller = scheduler.authenticate(key).await?;
-        scheduler.throttle(&caller).await?;
-        Ok(Self(caller))
+        Ok(Self(admit_token(&scheduler, key, &parts.headers).await?))
     }
 }
 

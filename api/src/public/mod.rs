@@ -17,6 +17,7 @@ use http::HeaderMap;
 use http::header::AUTHORIZATION;
 
 pub(crate) use self::error::{ApiError, ErrorCode};
+use crate::admission;
 use crate::guest::Guest;
 
 pub(crate) type Result<T, E = ApiError> = std::result::Result<T, E>;
@@ -40,9 +41,7 @@ impl Api {
             .and_then(|value| value.to_str().ok());
         match value.and_then(|value| value.split_once(' ')) {
             Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => {
-                let caller = self.scheduler.authenticate(token.trim()).await?;
-                self.scheduler.throttle(&caller).await?;
-                Ok(caller)
+                Ok(admission::admit_token(&self.scheduler, token.trim(), headers).await?)
             }
             _ => Err(ApiError::new(
                 ErrorCode::Unauthenticated,

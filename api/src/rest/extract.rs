@@ -16,14 +16,15 @@ use crate::public::{Api, ApiError, ErrorCode, Result};
 const MAX_BODY_BYTES: usize = 2 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// The caller. Put it first, so that a stranger learns nothing from other refusals.
+/// The caller, by a bearer token or the console's session. Put it first, so that a stranger learns
+/// nothing from other refusals.
 pub(crate) struct Auth(pub Caller);
 
 impl FromRequestParts<Api> for Auth {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, api: &Api) -> Result<Self> {
-        api.authenticate(&parts.headers).await.map(Self)
+        super::tenancy::caller(api, parts).await.map(Self)
     }
 }
 
@@ -58,7 +59,7 @@ impl<T: DeserializeOwned> FromRequestParts<Api> for Query<T> {
 /// A JSON object, in or out. Give an incoming `T` `#[serde(deny_unknown_fields)]`.
 ///
 /// The content type is not looked at and no body means `{}`, so that plain `curl -d` works. That is
-/// safe while a token comes only in a header, which no other site can make a browser send.
+/// safe since every change needs a token in a header, which no other site can make a browser send.
 pub(crate) struct Json<T>(pub T);
 
 impl<T: DeserializeOwned> FromRequest<Api> for Json<T> {

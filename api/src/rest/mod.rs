@@ -18,6 +18,7 @@ mod sandboxes;
 mod secrets;
 mod state;
 mod templates;
+mod tenancy;
 mod terminal;
 mod volumes;
 mod webhooks;
@@ -58,6 +59,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(secrets::routes())
         .merge(approvals::routes())
         .merge(audit::routes())
+        .merge(tenancy::routes())
         .split_for_parts();
     let routes = routes
         .route(
@@ -117,6 +119,9 @@ impl<T> Page<T> {
 
 async fn confine(mut response: Response) -> Response {
     guard::confine(response.headers_mut());
+    if let Some(cookies) = response.extensions_mut().remove::<tenancy::SetCookies>() {
+        cookies.write(response.headers_mut());
+    }
     response
 }
 

@@ -1,4 +1,4 @@
-//! The team's policy, and what each sandbox asks of the network.
+//! The team's and the organisation's policy, and what each sandbox asks of the network.
 
 use axum::extract::State;
 use berth_model::Caller;
@@ -18,6 +18,7 @@ use crate::public::{Api, Result};
 pub(super) fn routes() -> OpenApiRouter<Api> {
     OpenApiRouter::new()
         .routes(routes!(get_policy, apply_policy))
+        .routes(routes!(get_organisation_policy, apply_organisation_policy))
         .routes(routes!(allow_host))
         .routes(routes!(deny_host))
         .routes(routes!(check_policy))
@@ -81,6 +82,32 @@ async fn apply_policy(
     change(&scheduler, &caller, PolicyChange::Replace(request.text)).await
 }
 
+/// Show the organisation's policy, which caps every team's
+#[utoipa::path(
+    get, path = "/organisation/policy",
+    responses((status = OK, body = Policy, description = "The policy in force"))
+)]
+async fn get_organisation_policy(
+    State(scheduler): State<Scheduler>,
+    _: Auth,
+) -> Result<Json<Policy>> {
+    Ok(Json(scheduler.organisation_policy().await?.into()))
+}
+
+/// Replace the organisation's policy, as an operator
+#[utoipa::path(
+    put, path = "/organisation/policy", request_body = ApplyPolicy,
+    responses((status = OK, body = Policy, description = "Running sandboxes are under it"))
+)]
+async fn apply_organisation_policy(
+    State(scheduler): State<Scheduler>,
+    Auth(caller): Auth,
+    Json(request): Json<ApplyPolicy>,
+) -> Result<Json<Policy>> {
+    let applied = scheduler.apply_organisation_policy(&caller, request.text);
+    Ok(Json(applied.await?.into()))
+}
+
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct PolicyHost {
@@ -128,7 +155,7 @@ struct CheckPolicy {
 struct Decision {
     /// `allow`, `deny` or `ask`.
     action: String,
-    /// The team's rule that decided, if one did.
+    /// The rule that decided, if one did.
     rule: Option<String>,
     reason: String,
 }

@@ -101,7 +101,10 @@ async fn open_terminal(
     // The shell starts after the upgrade, since a browser cannot read why one was refused.
     Ok(upgrade.on_upgrade(async move |socket| {
         let (mut sender, receiver) = socket.split();
-        let outcome = converse(guest, start, &mut sender, receiver).await;
+        let outcome = tokio::select! {
+            outcome = converse(guest, start, &mut sender, receiver) => outcome,
+            () = api.scheduler.withdrawn(&caller) => Err(crate::admission::refusal()),
+        };
         let farewell = outcome.map_or_else(Farewell::Error, Farewell::Exit);
         timeout(FAREWELL_WAIT, say(sender, &farewell)).await.ok();
     }))

@@ -6,6 +6,8 @@ mod cp;
 mod exec;
 mod hosts;
 mod input;
+mod key;
+mod login;
 mod logs;
 mod policy;
 mod pool;
@@ -13,6 +15,7 @@ mod quota;
 mod sandboxes;
 mod secret;
 mod state;
+mod team;
 mod template;
 mod terminal;
 mod tui;
@@ -24,7 +27,6 @@ mod workplace;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use berth_sdk::Client;
 use clap::{CommandFactory, Subcommand};
 
 #[cfg(feature = "server")]
@@ -102,22 +104,42 @@ pub enum Command {
     /// Read and verify the record of what happened
     #[command(subcommand)]
     Audit(audit::Audit),
+    /// Make, list, choose or remove teams
+    #[command(subcommand)]
+    Team(team::Team),
+    /// Give people roles in the team
+    #[command(subcommand)]
+    People(team::People),
+    /// Choose who runs the installation
+    #[command(subcommand)]
+    Operator(team::Operator),
+    /// Make, list or revoke programs' keys
+    #[command(subcommand)]
+    Key(key::Key),
+    /// Sign in, and keep the token for later commands
+    Login(login::Login),
+    /// End the token that `berth login` kept
+    Logout,
+    /// Show who you are, and in which team
+    Whoami,
+    /// Print a link that signs in to the console, once
+    Console(login::Console),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
 
-pub fn run(command: Command, output: Output) -> Result<ExitCode> {
+pub fn run(command: Command, team: Option<&str>, output: Output) -> Result<ExitCode> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let outcome = runtime.block_on(dispatch(command, output));
+    let outcome = runtime.block_on(dispatch(command, team, output));
     // A read of standard input may never return.
     runtime.shutdown_background();
     outcome
 }
 
-async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
-    let client = Client::from_env;
+async fn dispatch(command: Command, team: Option<&str>, output: Output) -> Result<ExitCode> {
+    let client = || login::connect(team);
     match command {
         Command::Run(run) => return run.run(&client()?, output).await,
         Command::Attach(attach) => return attach.run(&client()?, output).await,
@@ -144,10 +166,18 @@ async fn dispatch(command: Command, output: Output) -> Result<ExitCode> {
         Command::Usage(usage) => usage.run(&client()?, output).await?,
         Command::Webhook(webhook) => webhook.run(&client()?, output).await?,
         Command::Hosts(hosts) => hosts.run(&client()?, output).await?,
-        Command::Policy(policy) => policy.run(output).await?,
+        Command::Policy(policy) => policy.run(client, output).await?,
         Command::Secret(secret) => secret.run(&client()?, output).await?,
         Command::Approvals(approvals) => approvals.run(&client()?, output).await?,
         Command::Audit(audit) => audit.run(&client()?, output).await?,
+        Command::Team(team) => team.run(client, output).await?,
+        Command::People(people) => people.run(&client()?, output).await?,
+        Command::Operator(operator) => operator.run(&client()?, output).await?,
+        Command::Key(key) => key.run(&client()?, output).await?,
+        Command::Login(login) => login.run(team, output).await?,
+        Command::Logout => login::logout(output).await?,
+        Command::Whoami => login::whoami(&client()?, output).await?,
+        Command::Console(console) => console.run(&client()?, output).await?,
         Command::Completions { shell } => completions(shell)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -12,11 +12,18 @@ use crate::output::{self, Output};
 #[derive(Subcommand)]
 pub enum Policy {
     /// Print the policy file
-    Show,
+    Show {
+        /// The one that caps every team's
+        #[arg(long)]
+        organisation: bool,
+    },
     /// Replace the policy, also for running sandboxes
     Apply {
         /// A TOML file, or - for standard input
         file: PathBuf,
+        /// The one that caps every team's, as an operator
+        #[arg(long)]
+        organisation: bool,
     },
     /// Let the team's sandboxes reach these hosts by default
     Allow {
@@ -46,36 +53,41 @@ pub enum Policy {
 }
 
 impl Policy {
-    pub async fn run(self, output: Output) -> Result<()> {
-        let client = Client::from_env;
+    pub async fn run(self, client: impl Fn() -> Result<Client>, output: Output) -> Result<()> {
         match self {
-            Self::Show => show(&client()?.policy().await?, output),
-            Self::Apply { file } => {
-                let applied = client()?.apply_policy(&input::read_text(&file)?).await;
-                let kept = || {
-                    format!(
-                        "{} was not applied, and the old policy stays",
-                        input::name(&file)
-                    )
+            Self::Show { organisation } => match organisation {
+                true => show(&client()?.organisation_policy().await?, output),
+                false => show(&client()?.policy().await?, output),
+            },
+            Self::Apply { file, organisation } => {
+                let (client, text) = (client()?, input::read_text(&file)?);
+                let applied = match organisation {
+                    true => client.apply_organisation_policy(&text).await,
+                    false => client.apply_policy(&text).await,
                 };
-                in_force(&applied.with_context(kept)?, output)
+                let name = input::name(&file);
+                match applied {
+                    // The server may have stored it before it failed.
+                    Err(error) if error.code() == Some("unavailable") => Err(error.into()),
+                    applied => {
+                        let kept = format!("{name} was not applied, and the old policy stays");
+                        in_force(&applied.context(kept)?, output)
+                    }
+                }
             }
             Self::Allow { hosts } => {
-                edit(
-                    &hosts,
-                    async |host| client()?.allow_host(host).await,
-                    output,
-                )
-                .await
+                let client = client()?;
+                edit(&hosts, async |host| client.allow_host(host).await, output).await
             }
             Self::Deny { hosts } => {
-                edit(&hosts, async |host| client()?.deny_host(host).await, output).await
+                let client = client()?;
+                edit(&hosts, async |host| client.deny_host(host).await, output).await
             }
             #[cfg(feature = "server")]
             Self::Test { file } => {
                 let text = match file {
                     Some(file) => input::read_text(&file)?,
-                    None if std::env::var_os("BERTH_URL").is_some() => {
+                    None if std::env::var_os("BERTH_URL").is_some() || client().is_ok() => {
                         client()?.policy().await?.text
                     }
                     None => {

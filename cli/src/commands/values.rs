@@ -67,6 +67,14 @@ pub fn show_duration(span: chrono::TimeDelta) -> String {
     format!("{}{unit}", seconds / factor)
 }
 
+pub fn show_expiry(expires_at: Option<chrono::DateTime<chrono::Utc>>) -> String {
+    match expires_at.map(|at| at - chrono::Utc::now()) {
+        None => "never".to_owned(),
+        Some(left) if left <= chrono::TimeDelta::zero() => "expired".to_owned(),
+        Some(left) => format!("in {}", show_duration(left)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use berth_gateway::EgressConfig;
 use berth_host_agent::HostSettings;
 use berth_model::policy::AddressGuard;
-use berth_scheduler::{SchedulerConfig, Webhook};
+use berth_scheduler::{OidcSettings, SchedulerConfig, Webhook};
 use berth_snapshotter::ObjectsConfig;
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -27,6 +27,7 @@ const TABLES: &[&str] = &[
     "fleet",
     "host",
     "objects",
+    "oidc",
     "scheduler",
     "telemetry",
     "webhooks",
@@ -43,6 +44,7 @@ pub struct Config {
     pub fleet: FleetSettings,
     pub host: HostSettings,
     pub objects: ObjectsConfig,
+    pub oidc: OidcSettings,
     pub scheduler: SchedulerSettings,
     pub telemetry: berth_telemetry::Settings,
     pub webhooks: WebhookSettings,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use berth_scheduler::SchedulerConfig;
+use berth_scheduler::{Oidc, SchedulerConfig};
 use object_store::ObjectStore;
 
 use super::config::Config;
@@ -19,6 +19,7 @@ pub fn scheduler_config(
     let public_url = config.api.public_url.as_deref().unwrap_or(url);
     let mut settings = SchedulerConfig::new(keys.current);
     settings.retired_master_keys.clone_from(&keys.retired);
+    settings.oidc = Oidc::new(&config.oidc)?;
     settings.pool_target = config.scheduler.pool_target;
     settings.webhook_guard = config.webhooks.guard();
     settings.objects = objects;

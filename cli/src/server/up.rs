@@ -134,6 +134,8 @@ impl Roles {
             ));
         }
 
+        let operator = scheduler.authenticate(&credentials.admin_token).await?;
+        let link = scheduler.sign_in_link(&operator, None).await?;
         env::write(
             &installation.dir,
             &url,
@@ -142,6 +144,10 @@ impl Roles {
             &credentials,
         )?;
         say(welcome(installation, &url));
+        say(format!(
+            "\nSign in to the console with this link. It works once; `berth console` makes another.\n\n  {}",
+            link.url
+        ));
 
         tokio::select! {
             error = self.databases.watch(installation) => Err(error.into()),

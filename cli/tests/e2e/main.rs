@@ -19,6 +19,7 @@ mod snapshots;
 mod state_commands;
 mod telemetry;
 mod templates;
+mod tenancy;
 mod tls;
 mod volumes;
 mod workplace;

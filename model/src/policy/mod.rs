@@ -1,8 +1,8 @@
 //! What a sandbox may do and reach, as pure functions.
 //!
-//! A [`TeamPolicy`] and a sandbox's own [`NetworkRequest`] combine into a [`SandboxPolicy`], which
-//! travels to the host and makes every decision. Whatever a person typed is made canonical when it
-//! is parsed, so that two spellings of one thing cannot be decided differently.
+//! An [`OrganisationPolicy`], a [`TeamPolicy`] and a sandbox's own [`NetworkRequest`] combine into a
+//! [`SandboxPolicy`], which travels to the host and makes every decision. Whatever a person typed is
+//! made canonical when it is parsed, so that two spellings of one thing cannot be decided differently.
 
 /// Stores a type as its `Display` text. The error arises inside the visitor, where a TOML parser
 /// still knows the value's position.
@@ -36,8 +36,10 @@ macro_rules! serde_as_text {
 
 mod address;
 mod command;
+mod decision;
 mod edit;
 mod host;
+mod organisation;
 mod path;
 mod preset;
 mod request;
@@ -50,8 +52,10 @@ mod tests;
 
 pub use address::{AddressGuard, ClosedAddress};
 pub use command::CommandRefused;
+pub use decision::{Decision, Layer};
 pub use edit::{allow_host, deny_host};
 pub use host::{Endpoint, Host, HostPattern, PatternError};
+pub use organisation::{DEFAULT_ORGANISATION_POLICY_TEXT, OrganisationPolicy};
 pub use path::PathPattern;
 pub use preset::{Entry, Preset};
 pub use request::{
@@ -59,7 +63,7 @@ pub use request::{
     header_may_hold_secret,
 };
 pub use rule::{Action, Method, Rule};
-pub use sandbox::{Decision, HeaderRule, SandboxPolicy};
+pub use sandbox::{HeaderRule, SandboxPolicy};
 pub use team::{
     ApprovalRules, AuditRules, DEFAULT_POLICY_TEXT, EgressRules, PolicyError, SandboxRules,
     TeamPolicy,

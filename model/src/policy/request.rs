@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::preset::expand;
 use super::sandbox::FORMAT_VERSION;
 use super::{
-    Action, Endpoint, Entry, HeaderRule, HeaderTemplate, Host, HostPattern, PatternError, Piece,
-    Rule, SandboxPolicy, TeamPolicy,
+    Action, Endpoint, Entry, HeaderRule, HeaderTemplate, Host, HostPattern, Layer, PatternError,
+    Piece, Rule, SandboxPolicy, TeamPolicy,
 };
 
 const MAX_ENTRIES: usize = 1000;
@@ -52,8 +52,8 @@ pub fn header_may_hold_secret(name: &str) -> bool {
 pub enum RequestError {
     #[error("{0}")]
     Invalid(String),
-    #[error("{0} is above the team's egress ceiling; an administrator can add it to the policy")]
-    AboveCeiling(String),
+    #[error("{0} is above the {1}'s egress ceiling; {who} can add it to the policy", who = .1.keeper())]
+    AboveCeiling(String, Layer),
 }
 
 fn invalid(field: &str, problem: impl fmt::Display) -> RequestError {
@@ -197,6 +197,36 @@ impl NetworkRequest {
         headers.filter_map(|(_, value)| value.pieces()).flatten()
     }
 
+    fn fits_under(
+        &self,
+        layer: Layer,
+        ceiling: &[Entry],
+        registries: &[String],
+    ) -> Result<(), RequestError> {
+        let ceiling = expand(ceiling, registries);
+        for text in &self.allow_out {
+            let entry: Entry = text.parse().map_err(|error| invalid("allowOut", error))?;
+            let admitted = |hosts| ceiling.iter().any(|limit| limit.admits(hosts));
+            let wanted = expand(std::slice::from_ref(&entry), registries);
+            if !wanted.iter().all(admitted) {
+                return Err(RequestError::AboveCeiling(entry.to_string(), layer));
+            }
+        }
+        let mut helpers = Vec::new();
+        for text in &self.dns_servers {
+            let problem = |_| invalid("dnsServers", format!("{text:?} is not an IPv4 address"));
+            helpers.push(resolver_endpoint(text.trim().parse().map_err(problem)?));
+        }
+        if let Some(proxy) = &self.egress_proxy {
+            helpers.push(proxy.validate()?);
+        }
+        let above = |helper: &&Endpoint| !ceiling.iter().any(|limit| limit.grants(helper));
+        match helpers.iter().find(above) {
+            Some(helper) => Err(RequestError::AboveCeiling(helper.to_string(), layer)),
+            None => Ok(()),
+        }
+    }
+
     fn validate_denials(&self) -> Result<(), RequestError> {
         for text in &self.deny_out {
             let hosts: HostPattern = text.parse().map_err(|error| invalid("denyOut", error))?;
@@ -287,28 +317,12 @@ impl TeamPolicy {
         request.validate_denials()?;
         request.validate_header_rules()?;
 
-        let ceiling = expand(&self.egress.ceiling, registries);
-        for text in &request.allow_out {
-            let entry: Entry = text.parse().map_err(|error| invalid("allowOut", error))?;
-            let admitted = |hosts| ceiling.iter().any(|limit| limit.admits(hosts));
-            let wanted = expand(std::slice::from_ref(&entry), registries);
-            if !wanted.iter().all(admitted) {
-                return Err(RequestError::AboveCeiling(entry.to_string()));
-            }
-        }
-        let mut helpers = Vec::new();
-        for text in &request.dns_servers {
-            let problem = |_| invalid("dnsServers", format!("{text:?} is not an IPv4 address"));
-            helpers.push(resolver_endpoint(text.trim().parse().map_err(problem)?));
-        }
-        if let Some(proxy) = &request.egress_proxy {
-            helpers.push(proxy.validate()?);
-        }
-        let above = |helper: &&Endpoint| !ceiling.iter().any(|limit| limit.grants(helper));
-        match helpers.iter().find(above) {
-            Some(helper) => Err(RequestError::AboveCeiling(helper.to_string())),
-            None => Ok(()),
-        }
+        let ceilings = [
+            (Layer::Organisation, &self.organisation.ceiling),
+            (Layer::Team, &self.egress.ceiling),
+        ];
+        (ceilings.into_iter())
+            .try_for_each(|(layer, ceiling)| request.fits_under(layer, ceiling, registries))
     }
 
     /// The policy that a host enforces. It cannot fail, because the team's policy may have been
@@ -316,12 +330,15 @@ impl TeamPolicy {
     pub fn for_sandbox(&self, request: &NetworkRequest, registries: &[String]) -> SandboxPolicy {
         let egress = &self.egress;
         let ceiling = expand(&egress.ceiling, registries);
+        let organisation_ceiling = expand(&self.organisation.ceiling, registries);
         let under_ceiling = |address: &Ipv4Addr| {
             let resolver = resolver_endpoint(*address);
             let restricts =
                 |rule: &Rule| rule.action != Action::Allow && rule.host.concerns(&resolver);
-            ceiling.iter().any(|limit| limit.grants(&resolver))
-                && !egress.rules.iter().any(restricts)
+            let grants = |limit: &HostPattern| limit.grants(&resolver);
+            ceiling.iter().any(grants)
+                && organisation_ceiling.iter().any(grants)
+                && !(egress.rules.iter().chain(&self.organisation.rules)).any(restricts)
         };
         let header_rule = |(host, rules): (&String, &Vec<NetworkRule>)| {
             let owned = headers(rules).map(|(name, value)| (name.clone(), value.clone()));
@@ -346,6 +363,8 @@ impl TeamPolicy {
             root_denied: !self.sandbox.root,
             commands: self.sandbox.commands.clone(),
             record_keystrokes: self.audit.record_keystrokes,
+            organisation_rules: self.organisation.rules.clone(),
+            organisation_ceiling,
             ceiling,
         }
     }

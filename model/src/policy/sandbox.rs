@@ -1,5 +1,6 @@
 //! The policy of one sandbox, and every decision made from it.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -9,47 +10,11 @@ use serde::de::Error as _;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Action, AddressGuard, CommandRefused, EgressProxy, Endpoint, HeaderTemplate, Host, HostPattern,
-    NetworkRequest, PatternError, Rule, TeamPolicy, command, path,
+    Action, AddressGuard, CommandRefused, Decision, EgressProxy, Endpoint, HeaderTemplate, Host,
+    HostPattern, Layer, NetworkRequest, PatternError, Rule, TeamPolicy, command, path,
 };
 
 pub(super) const FORMAT_VERSION: u32 = 1;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Decision {
-    pub action: Action,
-    /// The team's rule that decided, if one did.
-    pub rule: Option<String>,
-    /// Why, and for a refusal how to allow it.
-    pub reason: String,
-}
-
-impl Decision {
-    fn new(action: Action, reason: String) -> Self {
-        let rule = None;
-        Self {
-            action,
-            rule,
-            reason,
-        }
-    }
-
-    fn by_rule(index: usize, rule: &Rule) -> Self {
-        let effect = match rule.action {
-            Action::Allow => "lets it pass",
-            Action::Ask => "holds it until a person approves",
-            Action::Deny => {
-                "forbids it; an administrator can change that with `berth policy apply`"
-            }
-        };
-        let number = index + 1;
-        Self {
-            action: rule.action,
-            rule: Some(rule.to_string()),
-            reason: format!("rule {number} of the team's policy ({rule}) {effect}"),
-        }
-    }
-}
 
 /// Headers to set on HTTPS requests to a host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +35,8 @@ pub struct SandboxPolicy {
     pub(super) only_requested: bool,
     pub(super) denied_ranges: Vec<IpNet>,
     pub(super) rules: Vec<Rule>,
+    pub(super) organisation_ceiling: Vec<HostPattern>,
+    pub(super) organisation_rules: Vec<Rule>,
     pub(super) header_rules: Vec<HeaderRule>,
     pub(super) dns_servers: Vec<Ipv4Addr>,
     pub(super) egress_proxy: Option<EgressProxy>,
@@ -176,11 +143,14 @@ impl SandboxPolicy {
     /// Whether a name may be looked up: only if some port of it can be reached.
     pub fn may_look_up(&self, host: &Host) -> bool {
         let matches = |hosts: &HostPattern| hosts.matches_host(host);
-        let first = self.rules.iter().find(|rule| matches(&rule.host));
-        let forbidden = first.is_some_and(|rule| {
-            rule.action == Action::Deny && rule.covers_every_request() && !rule.host.has_port()
-        });
-        !forbidden && self.granted().any(matches) && self.ceiling.iter().any(matches)
+        let passes = |layer| {
+            let first = self.rules_of(layer).iter().find(|rule| matches(&rule.host));
+            let forbidden = first.is_some_and(|rule| {
+                rule.action == Action::Deny && rule.covers_every_request() && !rule.host.has_port()
+            });
+            !forbidden && self.ceiling_of(layer).iter().any(matches)
+        };
+        self.granted().any(matches) && Layer::ALL.into_iter().all(passes)
     }
 
     /// The names that are granted one by one on `port`.
@@ -197,17 +167,9 @@ impl SandboxPolicy {
     /// Whether anything at all may be sent to `endpoint`: allow or deny.
     pub fn decide_connection(&self, endpoint: &Endpoint) -> Decision {
         let deny = |reason| Decision::new(Action::Deny, reason);
-        if let Some((index, rule)) = self.rules_for(endpoint).next()
-            && rule.action == Action::Deny
-            && rule.covers_every_request()
-        {
-            return Decision::by_rule(index, rule);
-        }
-        if !self.is_under_ceiling(endpoint) {
-            return deny(format!(
-                "{endpoint} is above the team's egress ceiling; an administrator can add it to \
-                 `ceiling` with `berth policy apply`"
-            ));
+        let mut layers = Layer::ALL.into_iter();
+        if let Some(denial) = layers.find_map(|layer| self.closed_by(layer, endpoint)) {
+            return denial;
         }
         let Some(entry) = self.granted().find(|hosts| hosts.grants(endpoint)) else {
             return deny(self.explain_unlisted(endpoint));
@@ -218,18 +180,8 @@ impl SandboxPolicy {
                     "{address} is in {range}, which the sandbox's denyOut closes"
                 ));
             }
-            // The addresses behind a wildcard cannot be listed, so any address might be one.
-            // Only the team can vouch for one, and not the sandbox's creator.
-            let listed = |hosts: &HostPattern| !hosts.is_any_host() && hosts.grants(endpoint);
-            if let Some(rule) = self
-                .restrictions()
-                .find(|rule| rule.host.is_wildcard_name())
-                && !self.default.iter().chain(&self.ceiling).any(listed)
-            {
-                return deny(format!(
-                    "a bare address could be a way round the rule `{rule}`; use the host's name, \
-                     or run `berth policy allow {address}`"
-                ));
+            if let Some(reason) = self.way_round_a_wildcard(endpoint, address) {
+                return deny(reason);
             }
         }
         let list = match self.requested.contains(entry) {
@@ -240,6 +192,45 @@ impl SandboxPolicy {
             Action::Allow,
             format!("{endpoint} matches {entry} in {list}"),
         )
+    }
+
+    fn closed_by(&self, layer: Layer, endpoint: &Endpoint) -> Option<Decision> {
+        if let Some((index, rule)) = self.rules_for(layer, endpoint).next()
+            && rule.action == Action::Deny
+            && rule.covers_every_request()
+        {
+            return Some(Decision::by_rule(layer, index, rule));
+        }
+        if self.is_under(layer, endpoint) {
+            return None;
+        }
+        let (keeper, command) = (layer.keeper(), layer.apply_command());
+        let reason = format!(
+            "{endpoint} is above the {layer}'s egress ceiling; {keeper} can add it to `ceiling` \
+             with {command}"
+        );
+        Some(Decision::new(Action::Deny, reason))
+    }
+
+    /// The addresses behind a wildcard cannot be listed, so any address might be one. Only whoever
+    /// made the rule can vouch for one.
+    fn way_round_a_wildcard(&self, endpoint: &Endpoint, address: IpAddr) -> Option<String> {
+        let listed = |hosts: &HostPattern| !hosts.is_any_host() && hosts.grants(endpoint);
+        Layer::ALL.into_iter().find_map(|layer| {
+            let restricts = |rule: &&Rule| rule.action != Action::Allow;
+            let mut rules = self.rules_of(layer).iter().filter(restricts);
+            let rule = rules.find(|rule| rule.host.is_wildcard_name())?;
+            let remedy = match layer {
+                _ if self.ceiling_of(layer).iter().any(listed) => return None,
+                Layer::Team if self.default.iter().any(listed) => return None,
+                Layer::Team => format!("run `berth policy allow {address}`"),
+                Layer::Organisation => format!("have {address} put in the organisation's ceiling"),
+            };
+            Some(format!(
+                "a bare address could be a way round the rule `{rule}`; use the host's name, or \
+                 {remedy}"
+            ))
+        })
     }
 
     /// Decides on bytes that the gateway cannot read as HTTP.
@@ -261,18 +252,28 @@ impl SandboxPolicy {
     /// `target` is the path as it was sent, with or without its query.
     pub fn decide_request(&self, endpoint: &Endpoint, method: &str, target: &str) -> Decision {
         let connection = self.decide_connection(endpoint);
-        if connection.action == Action::Deny || self.rules_for(endpoint).next().is_none() {
+        if connection.action == Action::Deny || !self.has_rule_for(endpoint) {
             return connection;
         }
+        let readings = path::readings(target);
+        let decide = |layer| self.decide_by_rules(layer, endpoint, method, &readings);
+        let decisions = Layer::ALL.into_iter().filter_map(decide);
+        decisions.reduce(Decision::and).unwrap_or(connection)
+    }
+
+    fn decide_by_rules(
+        &self,
+        layer: Layer,
+        endpoint: &Endpoint,
+        method: &str,
+        readings: &BTreeSet<String>,
+    ) -> Option<Decision> {
         let first_match = |reading: &String| {
-            let mut rules = self.rules_for(endpoint);
+            let mut rules = self.rules_for(layer, endpoint);
             rules.find(|(_, rule)| rule.matches_request(method, reading))
         };
-        let readings = path::readings(target);
         let matched: Vec<_> = readings.iter().filter_map(first_match).collect();
-        let Some((index, rule)) = matched.iter().max_by_key(|(_, rule)| rule.action) else {
-            return connection;
-        };
+        let (index, rule) = matched.iter().max_by_key(|(_, rule)| rule.action)?;
         // An approval for the sandbox's life covers one rule, and must not carry a request past
         // a second one.
         let asks_too =
@@ -280,9 +281,9 @@ impl SandboxPolicy {
         if rule.action == Action::Ask && matched.iter().any(asks_too) {
             let reason = "the path can be read in ways that fall under different rules; send it \
                           without dot segments or encoded slashes";
-            return Decision::new(Action::Deny, reason.to_owned());
+            return Some(Decision::new(Action::Deny, reason.to_owned()));
         }
-        Decision::by_rule(*index, rule)
+        Some(Decision::by_rule(layer, *index, rule))
     }
 
     /// The range of the sandbox's `denyOut` that closes `address`, which `endpoint` resolved to.
@@ -298,7 +299,7 @@ impl SandboxPolicy {
     }
 
     pub fn is_under_ceiling(&self, endpoint: &Endpoint) -> bool {
-        self.ceiling.iter().any(|limit| limit.grants(endpoint))
+        (Layer::ALL.into_iter()).all(|layer| self.is_under(layer, endpoint))
     }
 
     /// The first `deny` or `ask` rule that concerns `endpoint`.
@@ -309,14 +310,13 @@ impl SandboxPolicy {
 
     /// Every `deny` and `ask` rule.
     pub fn restrictions(&self) -> impl Iterator<Item = &Rule> {
-        self.rules
-            .iter()
-            .filter(|rule| rule.action != Action::Allow)
+        let rules = self.organisation_rules.iter().chain(&self.rules);
+        rules.filter(|rule| rule.action != Action::Allow)
     }
 
-    /// Whether the team's policy has TLS to `endpoint` opened. Credentials open it too.
+    /// Whether policy has TLS to `endpoint` opened. Credentials open it too.
     pub fn opens_tls(&self, endpoint: &Endpoint) -> bool {
-        self.open_all_tls || self.rules_for(endpoint).next().is_some()
+        self.open_all_tls || self.has_rule_for(endpoint)
     }
 
     /// Whether every host may be reached unread, so that disguising one as another gains nothing.
@@ -325,6 +325,7 @@ impl SandboxPolicy {
             && self.restrictions().next().is_none()
             && self.granted().any(HostPattern::is_any_host)
             && self.ceiling.iter().any(HostPattern::is_any_host)
+            && (self.organisation_ceiling.iter()).any(HostPattern::is_any_host)
     }
 
     /// An exact host wins, then the longest wildcard. Rules do not merge.
@@ -339,8 +340,30 @@ impl SandboxPolicy {
         self.requested.iter().chain(default)
     }
 
-    fn rules_for(&self, endpoint: &Endpoint) -> impl Iterator<Item = (usize, &Rule)> {
-        let rules = self.rules.iter().enumerate();
+    fn ceiling_of(&self, layer: Layer) -> &[HostPattern] {
+        match layer {
+            Layer::Organisation => &self.organisation_ceiling,
+            Layer::Team => &self.ceiling,
+        }
+    }
+
+    fn is_under(&self, layer: Layer, endpoint: &Endpoint) -> bool {
+        (self.ceiling_of(layer).iter()).any(|limit| limit.grants(endpoint))
+    }
+
+    fn rules_of(&self, layer: Layer) -> &[Rule] {
+        match layer {
+            Layer::Organisation => &self.organisation_rules,
+            Layer::Team => &self.rules,
+        }
+    }
+
+    fn has_rule_for(&self, endpoint: &Endpoint) -> bool {
+        (Layer::ALL.into_iter()).any(|layer| self.rules_for(layer, endpoint).next().is_some())
+    }
+
+    fn rules_for(&self, layer: Layer, endpoint: &Endpoint) -> impl Iterator<Item = (usize, &Rule)> {
+        let rules = self.rules_of(layer).iter().enumerate();
         rules.filter(|(_, rule)| rule.host.concerns(endpoint))
     }
 

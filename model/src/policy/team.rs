@@ -2,9 +2,10 @@
 
 use std::num::{NonZeroU32, NonZeroU64};
 
-use serde::de::Error as _;
+use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
+use super::organisation::EgressCaps;
 use super::{Entry, HostPattern, Preset, Rule};
 use crate::Isolation;
 
@@ -45,6 +46,9 @@ pub struct TeamPolicy {
     pub sandbox: SandboxRules,
     pub approvals: ApprovalRules,
     pub audit: AuditRules,
+    /// Set by [`Self::capped_by`], and never by the team.
+    #[serde(skip)]
+    pub(super) organisation: EgressCaps,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -143,16 +147,20 @@ fn lifetime<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D
 
 impl TeamPolicy {
     pub fn parse(text: &str) -> Result<Self, PolicyError> {
-        if text.len() > MAX_POLICY_BYTES {
-            let message = format!("a policy may have at most {MAX_POLICY_BYTES} bytes");
-            return Err(PolicyError::general(message));
-        }
-        let text = text.trim_start_matches(BYTE_ORDER_MARK);
-        toml::from_str(text).map_err(|error| PolicyError {
-            line: error.span().map(|span| line_at(text, span.start)),
-            message: error.message().to_owned(),
-        })
+        parse_file(text)
     }
+}
+
+pub(super) fn parse_file<T: DeserializeOwned>(text: &str) -> Result<T, PolicyError> {
+    if text.len() > MAX_POLICY_BYTES {
+        let message = format!("a policy may have at most {MAX_POLICY_BYTES} bytes");
+        return Err(PolicyError::general(message));
+    }
+    let text = text.trim_start_matches(BYTE_ORDER_MARK);
+    toml::from_str(text).map_err(|error| PolicyError {
+        line: error.span().map(|span| line_at(text, span.start)),
+        message: error.message().to_owned(),
+    })
 }
 
 fn line_at(text: &str, offset: usize) -> usize {

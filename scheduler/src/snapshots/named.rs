@@ -26,6 +26,10 @@ impl Scheduler {
         memory: bool,
     ) -> Result<Version, Error> {
         self.require(caller, Permission::Sandboxes).await?;
+        // A name may be a template's, whose next sandboxes would then run this one's code.
+        if name.is_some() {
+            self.require(caller, Permission::Templates).await?;
+        }
         let name = name.map(templates::new_name).transpose()?;
         let (source, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
         self.operation(|scheduler| async move {

@@ -137,25 +137,25 @@ impl Scheduler {
     /// rights than that has, and is revoked with it.
     pub fn volume_token(&self, volume: &Volume, credential: &str) -> Result<String, Error> {
         let place = Place::VolumeToken(volume.id);
-        let sealed = self.token_vault().seal(place, credential.as_bytes())?;
+        let sealed = self
+            .token_vault()
+            .seal(place, format!("{} {credential}", volume.team).as_bytes())?;
         Ok(format!("{TOKEN_PREFIX}{}", URL_SAFE_NO_PAD.encode(sealed)))
     }
 
-    pub async fn open_volume_by_token(
-        &self,
-        id: &str,
-        token: &str,
-    ) -> Result<VolumeContent, Error> {
+    /// Who a volume's token was given to.
+    pub async fn volume_token_holder(&self, id: &str, token: &str) -> Result<Caller, Error> {
         let open = || {
             let sealed = URL_SAFE_NO_PAD.decode(token.strip_prefix(TOKEN_PREFIX)?);
             let place = Place::VolumeToken(id.parse().ok()?);
             String::from_utf8(self.token_vault().open(place, &sealed.ok()?).ok()?).ok()
         };
         let message = "the token is not this volume's; GET /volumes/ID gives one that is";
-        let credential = open().ok_or_else(|| Error::new(ErrorKind::Unauthenticated, message))?;
-        let caller = self.authenticate(&credential).await?;
-        self.throttle(&caller).await?;
-        self.open_volume(&caller, id).await
+        let opened = open();
+        let held = opened.as_deref().and_then(|text| text.split_once(' '));
+        let (team, credential) =
+            held.ok_or_else(|| Error::new(ErrorKind::Unauthenticated, message))?;
+        self.authenticate_in(credential, Some(team)).await
     }
 
     /// Under the root key, so that tokens outlast a change of the master key.

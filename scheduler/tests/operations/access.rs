@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use berth_model::{Role, SandboxFilter};
+use berth_model::{Caller, Role, SandboxFilter};
 use berth_proto::guest::{Frame, Request};
 use berth_proto::host::EndCause;
 use berth_scheduler::{Bootstrap, ErrorKind, GuestCall, NewSandbox, PageRequest};
@@ -38,12 +38,20 @@ async fn bootstrap_keeps_what_works_and_replaces_what_does_not() {
     };
     let fresh = scheduler.bootstrap(swapped).await.unwrap();
     assert_eq!(
-        scheduler.authenticate(&fresh.program_key).await.unwrap(),
-        rig.caller
+        scheduler
+            .authenticate(&fresh.program_key)
+            .await
+            .unwrap()
+            .actor,
+        rig.caller.actor
     );
     assert_eq!(
-        scheduler.authenticate(&fresh.admin_token).await.unwrap(),
-        admin
+        scheduler
+            .authenticate(&fresh.admin_token)
+            .await
+            .unwrap()
+            .permissions,
+        admin.permissions
     );
     let disguised = fresh.program_key.replace("e2b_", "berth_");
     for refused in [
@@ -66,8 +74,7 @@ async fn another_teams_sandbox_does_not_exist() {
     let rig = Rig::new().await;
     let (scheduler, store) = (&rig.scheduler, rig.scheduler.store());
     let team = store.ensure_team("other").await.unwrap();
-    let key = store.replace_key(team, "default").await.unwrap().reveal();
-    let other = &scheduler.authenticate(&key).await.unwrap();
+    let other = &Caller::program(team, "default");
     let request = NewSandbox {
         idempotency_key: Some("key".into()),
         ..named("app")

@@ -20,4 +20,5 @@ mod receiver;
 mod repair;
 mod rig;
 mod secrets;
+mod tenancy;
 mod webhooks;

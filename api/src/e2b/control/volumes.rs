@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 use super::Control;
 use crate::e2b::ApiError;
 use crate::e2b::extract::{Key, Name, Payload, Query, bearer, credential};
-use crate::guard;
 use crate::public::volumes::VolumeEntry;
+use crate::{admission, guard};
 
 type Answer<T> = Result<Json<T>, ApiError>;
 type Created<T> = Result<(StatusCode, Json<T>), ApiError>;
@@ -131,8 +131,10 @@ impl FromRequestParts<Control> for Content {
         let Name(id) = Name::from_request_parts(parts, control).await?;
         let missing = || ApiError::unauthorized("send the volume's token as a Bearer token");
         let token = bearer(&parts.headers).ok_or_else(missing)?;
-        let opened = control.scheduler.open_volume_by_token(&id, token);
-        Ok(Self(opened.await?))
+        let scheduler = &control.scheduler;
+        let holder = scheduler.volume_token_holder(&id, token).await?;
+        let caller = admission::admit(scheduler, holder).await?;
+        Ok(Self(scheduler.open_volume(&caller, &id).await?))
     }
 }
 

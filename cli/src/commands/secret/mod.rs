@@ -14,7 +14,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::input;
-use super::values::{parse_duration, show_duration};
+use super::values::{parse_duration, show_duration, show_expiry};
 use crate::output::{self, Output};
 
 #[derive(Subcommand)]
@@ -174,11 +174,7 @@ fn list(secrets: &[berth_sdk::Secret], output: Output) -> Result<()> {
         secrets,
         ["NAME", "VERSION", "HOSTS", "EXPIRES", "CHANGED"],
         |secret| {
-            let expires = match secret.expires_at {
-                None => "never".to_owned(),
-                Some(time) if time <= now => "expired".to_owned(),
-                Some(time) => format!("in {}", show_duration(time - now)),
-            };
+            let expires = show_expiry(secret.expires_at);
             let changed = format!("{} ago", show_duration(now - secret.updated_at));
             [
                 secret.name.clone(),

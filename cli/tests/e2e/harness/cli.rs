@@ -21,6 +21,10 @@ pub fn berth(args: &[&str]) -> Cli {
     let mut command = Command::new(binary());
     command.args(args).kill_on_drop(true);
     command.env_remove("BERTH_URL").env_remove("BERTH_TOKEN");
+    // Nor by the login or the team of whoever runs the tests.
+    command
+        .env("XDG_CONFIG_HOME", "/nonexistent")
+        .env_remove("BERTH_TEAM");
     command.stdin(Stdio::piped());
     command.stdout(Stdio::piped()).stderr(Stdio::piped());
     Cli {

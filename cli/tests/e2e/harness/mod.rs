@@ -32,6 +32,8 @@ pub struct Berth {
     server: Option<Child>,
     variables: BTreeMap<String, String>,
     janitor: Child,
+    /// `BERTH_LOG` for the next start.
+    pub log_filter: Option<&'static str>,
 }
 
 impl Berth {
@@ -56,6 +58,7 @@ impl Berth {
             janitor: spawn_janitor(&scratch),
             scratch,
             server: None,
+            log_filter: None,
             variables: BTreeMap::new(),
         }
     }
@@ -75,6 +78,7 @@ impl Berth {
             .arg(self.data_dir())
             .arg("--config")
             .arg(self.config_file())
+            .envs(self.log_filter.map(|filter| ("BERTH_LOG", filter)))
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log)

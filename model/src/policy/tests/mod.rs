@@ -2,6 +2,7 @@ mod addresses;
 mod commands;
 mod decisions;
 mod files;
+mod organisation;
 mod requests;
 
 use super::*;

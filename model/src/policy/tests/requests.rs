@@ -64,7 +64,7 @@ fn hosts_proxies_and_resolvers_are_held_to_the_ceiling() {
     ] {
         let refused = admit(file, request.clone());
         assert!(
-            matches!(refused, Err(RequestError::AboveCeiling(_))),
+            matches!(refused, Err(RequestError::AboveCeiling(..))),
             "{request}"
         );
     }
