@@ -21,6 +21,8 @@ struct Visit<'a> {
     target: String,
     body: String,
     names_an_object: bool,
+    /// What another team was told of that object.
+    absence: Option<String>,
     calls: usize,
     faults: Vec<String>,
 }
@@ -64,6 +66,7 @@ impl<'a> Visit<'a> {
             target,
             body,
             names_an_object: in_target || in_body,
+            absence: None,
             calls: 0,
             faults: Vec::new(),
         }
@@ -175,7 +178,7 @@ impl<'a> Visit<'a> {
             let (name, mut headers, admitted) = (&actor.name, actor.headers(), self.admits(actor));
             if self.names_an_object {
                 let hidden = |status| status == 404 || status == 403 && !admitted;
-                self.expect(name, &headers, hidden).await;
+                self.absence = Some(self.expect(name, &headers, hidden).await);
             } else if self.only_reads() {
                 let body = self.expect(name, &headers, |status| status != 500).await;
                 self.expect_none_of(name, &body, world.objects.values());
@@ -193,8 +196,11 @@ impl<'a> Visit<'a> {
         let Some(actor) = admitted.min_by_key(|actor| actor.permissions.iter().count()) else {
             return;
         };
-        let served = |status| !matches!(status, 401 | 403 | 404 | 500);
+        let served = |status| !matches!(status, 401 | 403 | 500);
         let body = self.expect(&actor.name, &actor.headers(), served).await;
+        if self.absence.as_ref() == Some(&body) {
+            self.faults.push(format!("its own team is told {body}"));
+        }
         if self.who == Who::Holder(Permission::Read) {
             self.expect_none_of(&actor.name, &body, world.object_tokens.iter());
         }

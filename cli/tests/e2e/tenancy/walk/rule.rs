@@ -2,6 +2,11 @@
 
 use berth_model::Permission;
 
+const FILE: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/tests/e2e/tenancy/walk/rules.txt"
+);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Who {
     Public,
@@ -20,7 +25,11 @@ pub struct Rule {
 }
 
 pub fn all() -> Vec<Rule> {
-    let lines = include_str!("rules.txt").lines().map(str::trim);
+    let lines = std::fs::read_to_string(FILE)
+        .unwrap()
+        .leak()
+        .lines()
+        .map(str::trim);
     let lines = lines.filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines.map(parse).collect()
 }
