@@ -63,7 +63,8 @@ BEGIN
         WHEN compute AND used.memory_mib > quota.memory_mib
             THEN format('%s MiB of memory; end or pause a sandbox', quota.memory_mib)
         WHEN storage AND used.stored_mib > quota.stored_mib
-            THEN format('%s MiB stored; remove paused sandboxes, snapshots, templates or volumes',
+            THEN format('%s MiB stored; remove paused sandboxes, snapshots, templates, volumes '
+                'or the build cache',
                 quota.stored_mib)
     END;
     IF excess IS NOT NULL THEN

@@ -12,6 +12,7 @@ mod grpc;
 mod harness;
 mod leaks;
 mod lifecycle;
+mod quotas;
 mod rest;
 mod sandbox_domain;
 mod server;
