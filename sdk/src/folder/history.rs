@@ -76,13 +76,11 @@ impl History<'_> {
     fn borrow(&self, object_format: &str, scratch: &Path, branch: &str) -> Result<bool> {
         let theirs = Git::inside(self.folder);
         let path_of = |name| {
-            Ok(self
-                .folder
-                .join(theirs.text(&["rev-parse", "--git-path", name])?))
+            let path = theirs.text(&["rev-parse", "--git-path", name]);
+            path.map(|path| self.folder.join(path))
         };
         repository::create(scratch, object_format, &self.options.branch, &[])?;
-        let objects: Result<_> = path_of("objects");
-        let objects = git::quote(objects?.as_os_str().as_encoded_bytes());
+        let objects = git::quote(path_of("objects")?.as_os_str().as_encoded_bytes());
         fs::write(scratch.join("objects/info/alternates"), objects).local(SCRATCH)?;
         let mut references = match self.options.depth {
             Some(_) => References::new(),
@@ -93,10 +91,11 @@ impl History<'_> {
         references.insert(branch.to_owned(), self.head.to_owned());
         repository::write_references(scratch, &references)?;
         let shallow = path_of("shallow")?;
-        Ok(shallow.exists()
-            && fs::copy(&shallow, scratch.join("shallow"))
-                .local(SCRATCH)
-                .map(|_| true)?)
+        if !shallow.exists() {
+            return Ok(false);
+        }
+        fs::copy(shallow, scratch.join("shallow")).local(SCRATCH)?;
+        Ok(true)
     }
 
     fn clean(&self, git: &Git, is_shallow: bool) -> Result<Findings> {
@@ -194,7 +193,7 @@ impl History<'_> {
                         writeln!(stream, "blob\nmark :{mark}").local(SCRATCH)?;
                         git::write_data(stream, &redacted).local(SCRATCH)?;
                         replacements.insert(key(), Some(mark));
-                        findings.files.insert(path, (super::copy::REDACTED, true));
+                        findings.files.insert(path, (super::pack::REDACTED, true));
                     }
                 }
             }

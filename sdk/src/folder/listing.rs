@@ -15,7 +15,8 @@ use crate::Result;
 /// All paths are from the top of the folder.
 #[derive(Default)]
 pub(super) struct Listing {
-    /// None lies behind a symlink. Some may have been deleted.
+    /// None lies behind a symlink. Some may have been deleted, and a submodule that is not checked
+    /// out is here as an empty folder.
     pub files: Vec<PathBuf>,
     /// Submodules, linked worktrees and other repositories below the top.
     pub nested: Vec<PathBuf>,
@@ -66,9 +67,10 @@ impl Listing {
                 continue;
             }
             let full = top.join(&path);
-            if !fs::symlink_metadata(&full).is_ok_and(|found| found.is_dir()) {
+            let is_folder = fs::symlink_metadata(&full).is_ok_and(|found| found.is_dir());
+            if !is_folder || !repository::is_top(&full) {
                 self.files.push(path);
-            } else if repository::is_top(&full) && self.may_enter(top, &path) {
+            } else if self.may_enter(top, &path) {
                 self.add(top, &path, &Git::inside(&full))?;
                 self.nested.push(path);
             }

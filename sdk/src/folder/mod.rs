@@ -9,6 +9,7 @@ mod git;
 mod history;
 mod listing;
 mod merge;
+mod pack;
 mod repository;
 #[cfg(test)]
 mod tests;

@@ -36,7 +36,7 @@ fn made_by(script: &str) -> TempDir {
 /// Unpacks what a sandbox would get, and gives its home.
 fn copy(folder: &Path, options: &CopyOptions) -> (TempDir, Copied) {
     let (mut archive, home) = (Vec::new(), tempfile::tempdir().unwrap());
-    let copied = copy::pack(&Folder::open(folder).unwrap(), options, &mut archive).unwrap();
+    let copied = pack::pack(&Folder::open(folder).unwrap(), options, &mut archive).unwrap();
     tar::Archive::new(archive.as_slice()).unpack(&home).unwrap();
     (home, copied)
 }
