@@ -37,6 +37,13 @@ async fn terminal(server: &Berth, token: &str, sandbox: &str) -> reqwest::Upgrad
     request.send().await.unwrap().upgrade().await.unwrap()
 }
 
+fn long_lived() -> NewSandbox {
+    NewSandbox {
+        timeout_seconds: Some(3600),
+        ..NewSandbox::default()
+    }
+}
+
 fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
@@ -86,7 +93,7 @@ async fn a_team_lives_from_its_first_key_to_its_removal() {
     assert!(refusal.contains("lacks the scope sandboxes"), "{refusal}");
 
     let client = Client::new(server.url(), text(&key["key"])).unwrap();
-    let sandbox = client.create(&NewSandbox::default()).await.unwrap();
+    let sandbox = client.create(&long_lived()).await.unwrap();
     let mut stream = sandbox
         .spawn(Command::new("cat"), Input::Pipe)
         .await
@@ -129,12 +136,8 @@ async fn a_team_lives_from_its_first_key_to_its_removal() {
 
 #[tokio::test]
 async fn the_organisation_caps_a_sandbox_that_is_already_running() {
-    let (server, mock) = with_mock("").await;
-    let sandbox = server
-        .client()
-        .create(&NewSandbox::default())
-        .await
-        .unwrap();
+    let (server, mock) = with_mock("open_all_tls = true").await;
+    let sandbox = server.client().create(&long_lived()).await.unwrap();
     let status = async |url: &str| {
         let script = format!("curl -s -o /dev/null -w '%{{http_code}}' https://{url}");
         run(&sandbox, &script).await
@@ -155,7 +158,7 @@ async fn the_organisation_caps_a_sandbox_that_is_already_running() {
         .await;
     assert_eq!(shown, json!({ "text": caps, "version": 1 }));
 
-    let lax = "[egress]\ndefault = ['*.example.test']\n\
+    let lax = "[egress]\nopen_all_tls = true\ndefault = ['*.example.test']\n\
                rules = [{ host = 'api.example.test', action = 'allow' }]";
     server.cli(&["policy", "apply", "-"]).input(lax).ok().await;
     assert_eq!(status("api.example.test/open").await, "200");

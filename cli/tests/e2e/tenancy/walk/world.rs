@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_model::{Permission, Permissions};
-use berth_sdk::{Client, Command, Keep, NewKey, NewSandbox, Sandbox, SecretChange};
+use berth_sdk::{Client, Command, Keep, NewKey, Sandbox, SecretChange};
 use serde_json::Value;
 
 use super::call::Header;
@@ -12,7 +12,7 @@ use super::rule::with_parameters;
 use crate::harness::{Berth, Mock, eventually};
 use crate::tenancy::browser::http;
 use crate::tenancy::sessions::signed_in;
-use crate::tenancy::{operator, person, text};
+use crate::tenancy::{long_lived, operator, person, text};
 
 pub const TEAM: &str = "owners";
 const OTHER_TEAM: &str = "strangers";
@@ -146,13 +146,6 @@ impl World {
     }
 }
 
-fn long_lived() -> NewSandbox {
-    NewSandbox {
-        timeout_seconds: Some(3600),
-        ..NewSandbox::default()
-    }
-}
-
 /// Makes a team with a key of each scope and without each scope, and a person of each role.
 async fn populate(server: &Berth, name: &str) -> Vec<Actor> {
     operator(server).create_team(name).await.unwrap();
@@ -175,7 +168,7 @@ async fn populate(server: &Berth, name: &str) -> Vec<Actor> {
     }
     for role in ROLES {
         actors.push(Actor {
-            name: format!("a {role} of {name}"),
+            name: format!("the {role} of {name}"),
             is_person: true,
             permissions: Permissions::of_role(role.parse().unwrap()),
             token: person(server, name, &format!("{role}@{name}.test"), role).await,
