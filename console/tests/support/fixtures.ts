@@ -3,6 +3,7 @@
 import { AxeBuilder } from "@axe-core/playwright";
 import { type Locator, type Page, test as base, expect } from "@playwright/test";
 
+import { servePages } from "./pages";
 import { Team, variable } from "./team";
 
 export const test = base.extend<{ team: Team; faults: string[] }>({
@@ -12,6 +13,7 @@ export const test = base.extend<{ team: Team; faults: string[] }>({
   team: async ({}, provide) => provide(await Team.create()),
   faults: [
     async ({ page }, provide) => {
+      if (process.env.PAGES) await servePages(page.context(), process.env.PAGES);
       const faults: string[] = [];
       page.on("pageerror", (error) => faults.push(error.message));
       page.on("dialog", (dialog) => {
