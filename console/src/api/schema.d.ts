@@ -123,6 +123,300 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/berth/v1/build-cache": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Forget the team's cached steps, images and uploads */
+        delete: operations["clear_build_cache"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/builds": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the newest builds */
+        get: operations["list_builds"];
+        put?: never;
+        /** Build a template from a Dockerfile */
+        post: operations["start_build"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/builds/{build}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Read a build and its log */
+        get: operations["get_build"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/contexts/{digest}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Ask whether a build's files are already here */
+        get: operations["find_context"];
+        /** Upload a build's files as a tar, under a digest of your choice */
+        put: operations["upload_context"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/hosts": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the hosts, by name */
+        get: operations["list_hosts"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/hosts/{host}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Remove a host, and refuse its certificate for good */
+        delete: operations["remove_host"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/hosts/{host}/drain": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Move a host's sandboxes to others, and give it no new ones */
+        post: operations["drain_host"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/hosts/{host}/undrain": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Let a host take sandboxes again */
+        post: operations["undrain_host"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/join-tokens": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Make a token that lets one host join */
+        post: operations["create_join_token"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/keys": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the team's keys, as an administrator */
+        get: operations["list_keys"];
+        put?: never;
+        /** Make a key, as an administrator */
+        post: operations["create_key"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/keys/{key}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Revoke a key, as an administrator */
+        delete: operations["revoke_key"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/me": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show who the caller is, and what they may do */
+        get: operations["get_me"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/oidc/callback": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Take a browser back from the identity provider */
+        get: operations["finish_oidc"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/oidc/start": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Send a browser to the identity provider */
+        get: operations["start_oidc"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/operators": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the installation's operators, as one of them */
+        get: operations["list_operators"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/operators/{person}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /** Make a person an operator, as one */
+        put: operations["add_operator"];
+        post?: never;
+        /** Take an operator's rights away, as an operator */
+        delete: operations["remove_operator"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/organisation/policy": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show the organisation's policy, which caps every team's */
+        get: operations["get_organisation_policy"];
+        /** Replace the organisation's policy, as an operator */
+        put: operations["apply_organisation_policy"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/berth/v1/overview": {
         parameters: {
             query?: never;
@@ -134,6 +428,58 @@ export interface paths {
         get: operations["get_overview"];
         put?: never;
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/people": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the team's people, as an administrator */
+        get: operations["list_people"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/people/{person}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /** Add a person to the team or change their role, as an administrator */
+        put: operations["set_role"];
+        post?: never;
+        /** Take a person out of the team, as an administrator */
+        delete: operations["remove_person"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/people/{person}/sign-out": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** End all of a person's tokens, sessions and sign-in links, as an operator */
+        post: operations["sign_out_everywhere"];
         delete?: never;
         options?: never;
         head?: never;
@@ -243,6 +589,24 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/berth/v1/quota": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show the team's quota, and how much of it is in use */
+        get: operations["get_quota"];
+        /** Replace the team's quota, as an operator */
+        put: operations["set_quota"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/berth/v1/sandboxes": {
         parameters: {
             query?: never;
@@ -297,6 +661,64 @@ export interface paths {
         /** Unpack an uncompressed tar archive into a directory */
         put: operations["write_archive"];
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/sandboxes/{sandbox}/changes": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Review the changes in a sandbox's copy of a folder */
+        get: operations["get_changes"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/sandboxes/{sandbox}/changes/apply": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Take changes, to apply them to your folder
+         * @description Fails if any of them has a `refusal`. Merge each from `old_content` to `content`, without
+         *     following a symlink, and then report the outcome.
+         */
+        post: operations["apply_changes"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/sandboxes/{sandbox}/changes/outcome": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Report what came of an apply
+         * @description Files that were applied no longer count as changed.
+         */
+        post: operations["report_apply"];
         delete?: never;
         options?: never;
         head?: never;
@@ -633,6 +1055,60 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/berth/v1/session": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show the console's session */
+        get: operations["get_session"];
+        put?: never;
+        /** Exchange a sign-in link's code for the console's cookie */
+        post: operations["start_session"];
+        /** End this session or token */
+        delete: operations["sign_out"];
+        options?: never;
+        head?: never;
+        /** Choose where this session or token acts when a call names no team */
+        patch: operations["switch_team"];
+        trace?: never;
+    };
+    "/berth/v1/sign-in": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show how people can sign in */
+        get: operations["get_sign_in"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/sign-in-links": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Make a link that signs a person in, once */
+        post: operations["create_sign_in_link"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/berth/v1/snapshots": {
         parameters: {
             query?: never;
@@ -667,10 +1143,346 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/berth/v1/teams": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the teams that the caller can act in */
+        get: operations["list_teams"];
+        put?: never;
+        /** Make a team, as an operator */
+        post: operations["create_team"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/teams/{team}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Remove a team that holds nothing but keys, people and secrets, as an operator */
+        delete: operations["remove_team"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/templates": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the team's templates */
+        get: operations["list_templates"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/templates/{template}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Remove a tag, or a whole template and its builds */
+        delete: operations["remove_template"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/templates/{template}/build": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Build the team's copy of a built-in template */
+        post: operations["build_built_in"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/templates/{template}/tags": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Make tags stand for what `NAME` or `NAME:TAG` stands for */
+        post: operations["tag_template"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/tokens": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Exchange a sign-in code for a person's bearer token */
+        post: operations["create_token"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/usage": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List usage by period, oldest first */
+        get: operations["list_usage"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/usage/export": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Export usage for a spreadsheet */
+        get: operations["export_usage"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/volumes": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List volumes, by name */
+        get: operations["list_volumes"];
+        put?: never;
+        /** Create a volume */
+        post: operations["create_volume"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/volumes/{volume}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show a volume */
+        get: operations["get_volume"];
+        put?: never;
+        post?: never;
+        /** Delete a volume that no sandbox mounts */
+        delete: operations["remove_volume"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/volumes/{volume}/archive": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Download a directory's contents from a volume as a tar archive
+         * @description Sandboxes choose what is in it, so unpack it as you would any untrusted one.
+         */
+        get: operations["read_volume_archive"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/volumes/{volume}/directory": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List a directory in a volume */
+        get: operations["list_volume_directory"];
+        /** Make a directory in a volume, and its missing parents */
+        put: operations["make_volume_directory"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/volumes/{volume}/files": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Download a file from a volume */
+        get: operations["read_volume_file"];
+        /** Upload a file to a volume, making missing parents */
+        put: operations["write_volume_file"];
+        post?: never;
+        /** Remove a file from a volume, or a directory with all in it */
+        delete: operations["remove_volume_file"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/volumes/{volume}/stat": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Describe a file, a directory or a symlink in a volume */
+        get: operations["stat_volume_file"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        /** Change the owner or the mode of a file or a directory in a volume */
+        patch: operations["update_volume_file"];
+        trace?: never;
+    };
+    "/berth/v1/volumes/{volume}/symlink": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /** Make a symlink in a volume, in place of any file or symlink */
+        put: operations["make_volume_symlink"];
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/webhooks": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the team's webhooks, as an administrator */
+        get: operations["list_webhooks"];
+        put?: never;
+        /** Add a webhook, as an administrator */
+        post: operations["add_webhook"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/webhooks/{webhook}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        post?: never;
+        /** Remove a webhook, as an administrator */
+        delete: operations["remove_webhook"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/webhooks/{webhook}/deliveries": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List a webhook's deliveries, newest first, as an administrator */
+        get: operations["list_deliveries"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
 }
 export type webhooks = Record<string, never>;
 export interface components {
     schemas: {
+        /** @enum {string} */
+        ApplyOutcome: "applied" | "conflict" | "failed";
         ApplyPolicy: {
             /** @description A TOML file. If it is refused, the old policy stays in force. */
             text: string;
@@ -706,7 +1518,7 @@ export interface components {
         };
         AuditRow: {
             actor: string;
-            detail: Record<string, never>;
+            detail: Record<string, unknown>;
             kind: string;
             outcome: string;
             sandbox?: string | null;
@@ -723,6 +1535,51 @@ export interface components {
          * @description Raw bytes, of any length.
          */
         Binary: string;
+        Build: {
+            /** Format: date-time */
+            created_at: string;
+            error?: string | null;
+            id: string;
+            log: components["schemas"]["BuildLine"][];
+            name: string;
+            progress: components["schemas"]["BuildProgress"];
+            /** @description `waiting`, `building`, `ready` or `error`. */
+            status: string;
+            tags: string[];
+        };
+        BuildBuiltIn: {
+            /** @description Runs every step, cached or not. */
+            no_cache?: boolean;
+        };
+        BuildLine: {
+            /** @description `info`, `warn` or `error`. */
+            level: string;
+            message: string;
+            /** @description `base`, a step's number from 1, or `finalize`. */
+            step: string;
+            /** Format: date-time */
+            time: string;
+        };
+        BuildProgress: {
+            /** Format: int64 */
+            bytes_pulled: number;
+            /**
+             * Format: int64
+             * @description 0 unless an image has to be pulled.
+             */
+            image_bytes: number;
+            steps: number;
+            steps_done: number;
+        };
+        /** @description What changed in a sandbox's copy of a folder. All of it is the sandbox's word. */
+        Changes: {
+            /** @description Oldest first, if they were asked for. */
+            commits: components["schemas"]["Commit"][];
+            /** @description Empty if commits were asked for. */
+            files: components["schemas"]["FileChange"][];
+            /** @description Differs whenever a path, a mode, a content or a commit does. */
+            id: string;
+        };
         CheckPolicy: {
             /** @description The default is GET. */
             method?: string | null;
@@ -752,6 +1609,25 @@ export interface components {
             /** @description The account to run as. */
             user?: string | null;
         };
+        Commit: {
+            author: string;
+            email: string;
+            files: components["schemas"]["FileChange"][];
+            message: string;
+            /** Format: date-time */
+            time: string;
+        };
+        CreateKey: {
+            /**
+             * Format: int64
+             * @description The default is until it is revoked.
+             */
+            expires_in_seconds?: number | null;
+            /** @description What the audit trail calls it. The default is made up. */
+            name?: string | null;
+            /** @description Of `sandboxes`, `templates`, `volumes` and `secrets`; the default is all. Every key has `read`. */
+            scopes?: string[] | null;
+        };
         /** @description What is left out comes from the template. */
         CreateSandbox: {
             /** @description A command, a file call or traffic to a port resumes it from a pause. */
@@ -763,7 +1639,7 @@ export interface components {
                 [key: string]: string;
             };
             /** @description By name, each with `audience` and the `tokenType` `JWT-SVID`. */
-            identity_tokens?: Record<string, never>;
+            identity_tokens?: Record<string, unknown>;
             /** @description The weakest isolation to accept: `gvisor` or `firecracker`. */
             isolation?: string | null;
             /** Format: int32 */
@@ -775,7 +1651,7 @@ export interface components {
             /** @description Serves wherever the ID does, and is unique among the team's live sandboxes. */
             name?: string | null;
             /** @description What it may reach, in the fields of E2B's `network`. The default is the team's. */
-            network?: Record<string, never>;
+            network?: Record<string, unknown>;
             /** @description `kill`, which is the default, `pause` or `pause_files`. */
             on_timeout?: string | null;
             /** @description Each secret's placeholder is put in the variable of that name. */
@@ -787,6 +1663,14 @@ export interface components {
              * @description How long it lives. The default is 300.
              */
             timeout_seconds?: number | null;
+            /** @description Volumes to mount. Under gVisor a sandbox with any boots, and so starts more slowly. */
+            volumes?: components["schemas"]["VolumeMount"][];
+            /** @description Where commands start. `~` and relative paths start at the user's home. */
+            workdir?: string | null;
+        };
+        CreateSignInLink: {
+            /** @description The default is the caller. Only an operator can name somebody else. */
+            person?: string | null;
         };
         CreateSnapshot: {
             /** @description Leaves memory and processes out, so that sandboxes boot from it. */
@@ -794,11 +1678,37 @@ export interface components {
             /** @description `NAME` or `NAME:TAG`. One that is in use moves to the new snapshot. */
             name?: string | null;
         };
+        CreateTeam: {
+            /** @description Up to 32 of a-z, 0-9, `_` and `-`. */
+            name: string;
+        };
+        CreateToken: {
+            /** @description That of a sign-in link, or the one that `/oidc/start` led to. */
+            code: string;
+            /** @description For the latter, the text whose SHA-256 was the `challenge`. */
+            verifier?: string | null;
+        };
+        CreateVolume: {
+            /** @description Letters, digits, `_` and `-`. */
+            name: string;
+            /**
+             * Format: int32
+             * @description From 16 to 1048576. The default is 10240.
+             */
+            size_mib?: number | null;
+        };
+        CreatedKey: components["schemas"]["Key"] & {
+            /** @description The key itself, which is never shown again. */
+            key: string;
+        };
+        CreatedToken: {
+            token: string;
+        };
         Decision: {
             /** @description `allow`, `deny` or `ask`. */
             action: string;
             reason: string;
-            /** @description The team's rule that decided, if one did. */
+            /** @description The rule that decided, if one did. */
             rule?: string | null;
         };
         /** @enum {string} */
@@ -823,6 +1733,34 @@ export interface components {
             /** Format: int32 */
             signal?: number | null;
             timed_out: boolean;
+        };
+        FileChange: {
+            additions: number;
+            binary: boolean;
+            /** @description Base64, in the answer to an apply. */
+            content?: string | null;
+            deletions: number;
+            /** @description As in git: `100644`, `100755`, or `120000` for a symlink, whose content is its target. */
+            mode?: string | null;
+            /** @description Base64, in the answer to an apply: the content that the change started from. */
+            old_content?: string | null;
+            old_mode?: string | null;
+            /** @description Where a renamed file was. */
+            old_path?: string | null;
+            /** @description Unified hunks, with whatever control characters the file has. Null if it is binary or large. */
+            patch?: string | null;
+            path: string;
+            /** @description Why it cannot be applied. */
+            refusal?: string | null;
+            /** @description Why it may run on the user's machine without being asked to. */
+            runs_later?: string | null;
+            /**
+             * Format: int64
+             * @description Of the new content.
+             */
+            size: number;
+            /** @description `added`, `modified`, `deleted` or `renamed`. */
+            status: string;
         };
         /** @description The sandbox's own report of a file. */
         FileInfo: {
@@ -861,12 +1799,102 @@ export interface components {
             errors: components["schemas"]["Error"][];
             sandboxes: components["schemas"]["Sandbox"][];
         };
+        Host: {
+            /** @description Where replicas reach it. Empty while it is joining. */
+            address: string;
+            /** @description A drain is done when `sandboxes` is 0. */
+            draining: boolean;
+            id: string;
+            isolation?: string | null;
+            /** Format: int32 */
+            max_sandboxes: number;
+            /** Format: int64 */
+            memory_claimed_mib: number;
+            /** Format: int64 */
+            memory_mib: number;
+            name: string;
+            /**
+             * Format: int32
+             * @description Sandboxes that wait in its pools.
+             */
+            pooled: number;
+            runtime_version: string;
+            /** Format: int64 */
+            sandboxes: number;
+            /** Format: date-time */
+            seen_at?: string | null;
+            /** @description `joining`, `ready`, `silent` or `lost`. */
+            state: string;
+        };
+        JoinToken: {
+            /** Format: date-time */
+            expires_at: string;
+            /** @description It is shown only here. */
+            token: string;
+        };
+        Key: {
+            /** Format: date-time */
+            created_at: string;
+            created_by: string;
+            /** Format: date-time */
+            expires_at?: string | null;
+            /** @description Its last four characters. */
+            hint: string;
+            id: string;
+            /**
+             * Format: date-time
+             * @description To the minute.
+             */
+            last_used_at?: string | null;
+            name: string;
+            scopes: string[];
+        };
         LogLine: {
             /** @description `debug`, `info`, `warn` or `error`. */
             level: string;
             message: string;
             /** Format: date-time */
             time: string;
+        };
+        Me: {
+            /** @description `key:NAME` or `person:NAME`, as the audit trail shows it. */
+            actor: string;
+            /**
+             * Format: date-time
+             * @description Of the credential.
+             */
+            expires_at?: string | null;
+            operator: boolean;
+            permissions: string[];
+            /**
+             * @description Null for a key. An operator is an administrator of every team.
+             * @example member
+             */
+            role?: string | null;
+            /** @description Where this call acted. */
+            team: components["schemas"]["Team"];
+            /** @description Those that the caller can act in. */
+            teams: components["schemas"]["Team"][];
+        };
+        NewJoinToken: {
+            /**
+             * Format: int32
+             * @description Up to seven days. The default is an hour.
+             */
+            valid_seconds?: number | null;
+        };
+        NewTags: {
+            tags: string[];
+        };
+        NewWebhook: {
+            /** @description Of `sandbox.started`, `sandbox.paused`, `sandbox.resumed` and `sandbox.ended`. None means all. */
+            events?: string[];
+            url: string;
+        };
+        Operator: {
+            name: string;
+            /** @description `manual`, or `oidc` for somebody whose groups make them one. */
+            source: string;
         };
         Output: components["schemas"]["ExitStatus"] & {
             stderr: string;
@@ -950,7 +1978,7 @@ export interface components {
         Page_AuditRow: {
             items: {
                 actor: string;
-                detail: Record<string, never>;
+                detail: Record<string, unknown>;
                 kind: string;
                 outcome: string;
                 sandbox?: string | null;
@@ -961,6 +1989,23 @@ export interface components {
                 seq: number;
                 /** Format: date-time */
                 time: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Build: {
+            items: {
+                /** Format: date-time */
+                created_at: string;
+                error?: string | null;
+                id: string;
+                log: components["schemas"]["BuildLine"][];
+                name: string;
+                progress: components["schemas"]["BuildProgress"];
+                /** @description `waiting`, `building`, `ready` or `error`. */
+                status: string;
+                tags: string[];
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
             next_cursor?: string | null;
@@ -989,6 +2034,60 @@ export interface components {
             next_cursor?: string | null;
         };
         /** @description The shape of every list. */
+        Page_Host: {
+            items: {
+                /** @description Where replicas reach it. Empty while it is joining. */
+                address: string;
+                /** @description A drain is done when `sandboxes` is 0. */
+                draining: boolean;
+                id: string;
+                isolation?: string | null;
+                /** Format: int32 */
+                max_sandboxes: number;
+                /** Format: int64 */
+                memory_claimed_mib: number;
+                /** Format: int64 */
+                memory_mib: number;
+                name: string;
+                /**
+                 * Format: int32
+                 * @description Sandboxes that wait in its pools.
+                 */
+                pooled: number;
+                runtime_version: string;
+                /** Format: int64 */
+                sandboxes: number;
+                /** Format: date-time */
+                seen_at?: string | null;
+                /** @description `joining`, `ready`, `silent` or `lost`. */
+                state: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Key: {
+            items: {
+                /** Format: date-time */
+                created_at: string;
+                created_by: string;
+                /** Format: date-time */
+                expires_at?: string | null;
+                /** @description Its last four characters. */
+                hint: string;
+                id: string;
+                /**
+                 * Format: date-time
+                 * @description To the minute.
+                 */
+                last_used_at?: string | null;
+                name: string;
+                scopes: string[];
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
         Page_LogLine: {
             items: {
                 /** @description `debug`, `info`, `warn` or `error`. */
@@ -996,6 +2095,30 @@ export interface components {
                 message: string;
                 /** Format: date-time */
                 time: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Operator: {
+            items: {
+                name: string;
+                /** @description `manual`, or `oidc` for somebody whose groups make them one. */
+                source: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Person: {
+            items: {
+                /** Format: date-time */
+                created_at: string;
+                name: string;
+                /** @example member */
+                role: string;
+                /** @description `manual`, or `oidc` for a role that follows the person's groups. */
+                source: string;
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
             next_cursor?: string | null;
@@ -1089,6 +2212,7 @@ export interface components {
                 /** @description `starting`, `running`, `paused` or `ended`. */
                 state: string;
                 template: string;
+                volumes: components["schemas"]["VolumeMount"][];
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
             next_cursor?: string | null;
@@ -1137,9 +2261,148 @@ export interface components {
             /** @description The `cursor` for the next page, or null on the last. */
             next_cursor?: string | null;
         };
+        /** @description The shape of every list. */
+        Page_Team: {
+            items: {
+                /** Format: date-time */
+                created_at: string;
+                id: string;
+                name: string;
+                /**
+                 * @description The caller's. Null for a key, and for an operator who is not in the team.
+                 * @example member
+                 */
+                role?: string | null;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Template: {
+            items: {
+                /** @description Null for a snapshot of a sandbox. */
+                build?: string | null;
+                /** Format: int32 */
+                cpus: number;
+                /** Format: date-time */
+                created_at: string;
+                /** @description What to create a sandbox from. */
+                id: string;
+                /** Format: int32 */
+                memory_mib: number;
+                name?: string | null;
+                tag: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Usage: {
+            items: {
+                /** Format: double */
+                cpu_hours: number;
+                /** Format: double */
+                memory_gib_hours: number;
+                /** Format: double */
+                sandbox_hours: number;
+                /** Format: int64 */
+                sandboxes_created: number;
+                /** Format: date-time */
+                start: string;
+                /** Format: double */
+                stored_gib_hours: number;
+                team: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Volume: {
+            items: {
+                /** Format: date-time */
+                created_at: string;
+                id: string;
+                name: string;
+                /**
+                 * Format: int32
+                 * @description Its cap, which includes the filesystem's own records.
+                 */
+                size_mib: number;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_VolumeEntry: {
+            items: {
+                /** Format: int32 */
+                gid: number;
+                /** @description `file`, `directory`, `symlink` or `unknown`. */
+                kind: string;
+                /**
+                 * Format: int32
+                 * @description Permission bits.
+                 */
+                mode: number;
+                /** Format: date-time */
+                modified_at: string;
+                name: string;
+                /** @description From the volume's root. */
+                path: string;
+                /** Format: int64 */
+                size: number;
+                symlink_target?: string | null;
+                /** Format: int32 */
+                uid: number;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_Webhook: {
+            items: {
+                /** Format: date-time */
+                created_at: string;
+                events: string[];
+                id: string;
+                /** @description Verifies the deliveries. It is shown only when the webhook is added. */
+                secret?: string | null;
+                url: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_WebhookDelivery: {
+            items: {
+                /** Format: int32 */
+                attempts: number;
+                /** Format: date-time */
+                created_at: string;
+                event: string;
+                /** @description Sent as the header `webhook-id`, the same in every attempt. */
+                id: string;
+                /** @description The status of the last answer, or why there was none. */
+                last_result?: string | null;
+                sandbox: string;
+                /** @description `pending`, `delivered` or `failed`. */
+                state: string;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
         PauseSandbox: {
             /** @description Keeps its files but not its memory and processes, so that it boots when resumed. */
             files_only?: boolean;
+        };
+        Person: {
+            /** Format: date-time */
+            created_at: string;
+            name: string;
+            /** @example member */
+            role: string;
+            /** @description `manual`, or `oidc` for a role that follows the person's groups. */
+            source: string;
         };
         Policy: {
             /** @description The TOML file, as it was applied. */
@@ -1180,6 +2443,55 @@ export interface components {
             argv: string[];
             /** Format: int32 */
             pid: number;
+        };
+        Quota: {
+            in_use: components["schemas"]["QuotaInUse"];
+            limits: components["schemas"]["QuotaLimits"];
+        };
+        QuotaInUse: {
+            /** Format: int64 */
+            cpus: number;
+            /** Format: int64 */
+            memory_mib: number;
+            /** Format: int64 */
+            sandboxes: number;
+            /** Format: int64 */
+            stored_mib: number;
+        };
+        /** @description Null, or left out, means no limit. */
+        QuotaLimits: {
+            /** Format: int32 */
+            cpus?: number | null;
+            /** Format: int32 */
+            memory_mib?: number | null;
+            /**
+             * Format: int32
+             * @description For the team's programs together, and again for its people.
+             */
+            requests_per_second?: number | null;
+            /**
+             * Format: int32
+             * @description Those that run or are starting. Paused ones count only as stored bytes.
+             */
+            sandboxes?: number | null;
+            /**
+             * Format: int32
+             * @description Paused sandboxes, snapshots, templates and volumes.
+             */
+            stored_mib?: number | null;
+        };
+        /** @description For the image that `FROM` names. It is not stored. */
+        RegistryLogin: {
+            password: string;
+            username: string;
+        };
+        /** @description What a client did with the changes that it was handed. */
+        Report: {
+            /** @description The branch that took the commits. */
+            branch?: string | null;
+            /** @description Of those changes. */
+            id: string;
+            outcome: components["schemas"]["ApplyOutcome"];
         };
         ResumeSandbox: {
             /** @description Boots from its files and leaves its memory behind. */
@@ -1231,6 +2543,7 @@ export interface components {
             /** @description `starting`, `running`, `paused` or `ended`. */
             state: string;
             template: string;
+            volumes: components["schemas"]["VolumeMount"][];
         };
         SandboxEnd: {
             /** Format: date-time */
@@ -1260,12 +2573,46 @@ export interface components {
              */
             version: number;
         };
+        /** @description Which changes. A path is a file or a folder, from the top of the copy. */
+        Selection: {
+            /**
+             * @description Also the changes that were applied before.
+             * @default false
+             */
+            all?: boolean;
+            /**
+             * @description The commits made in the copy, in place of its files as they are now.
+             * @default false
+             */
+            commits?: boolean;
+            /** @default [] */
+            exclude?: string[];
+            /**
+             * @description Fails unless the changes are still those that had this ID.
+             * @default null
+             */
+            id?: string | null;
+            /**
+             * @description Only these. The default is all.
+             * @default []
+             */
+            paths?: string[];
+        };
+        Session: {
+            /** @description Send it as `Berth-CSRF` with every method but GET and HEAD. Empty for a bearer token. */
+            csrf_token: string;
+            me: components["schemas"]["Me"];
+        };
         SetPool: {
             /**
              * Format: int32
              * @description How many sandboxes each host keeps ready.
              */
             target: number;
+        };
+        SetRole: {
+            /** @description `viewer`, `member`, `approver` or `administrator`. */
+            role: string;
         };
         /** @description What is left out stays as it is. */
         SetSecret: {
@@ -1289,6 +2636,18 @@ export interface components {
              */
             timeout_seconds: number;
         };
+        SignInLink: {
+            /** Format: date-time */
+            expires_at: string;
+            /** @description The code is what follows `#`. */
+            url: string;
+        };
+        SignInMethods: {
+            /** @description Whether an identity provider is configured. */
+            oidc: boolean;
+            /** @description The origin at which a browser must start. */
+            public_url: string;
+        };
         Signal: {
             /**
              * Format: int32
@@ -1310,6 +2669,81 @@ export interface components {
             /** @description The ID of the sandbox that it was taken of. */
             sandbox?: string | null;
         };
+        StartBuild: {
+            /** @description Values for `ARG`. */
+            args?: {
+                [key: string]: string;
+            };
+            /** @description The digest of the files that `COPY` reads. */
+            context?: string | null;
+            /** Format: int32 */
+            cpus?: number | null;
+            /** Format: int32 */
+            disk_mib?: number | null;
+            /** @description The Dockerfile's text. */
+            dockerfile: string;
+            /** Format: int32 */
+            memory_mib?: number | null;
+            /** @description `NAME` or `NAME:TAG`. */
+            name: string;
+            no_cache?: boolean;
+            /** @description In place of `HEALTHCHECK`. Empty means none. */
+            ready_command?: string | null;
+            registry_login?: components["schemas"]["RegistryLogin"] | null;
+            /** @description In place of `ENTRYPOINT` and `CMD`. Empty means none. */
+            start_command?: string | null;
+            tags?: string[];
+        };
+        StartSession: {
+            /** @description That of a sign-in link. */
+            code: string;
+        };
+        SwitchTeam: {
+            /** @description Its ID or name. */
+            team: string;
+        };
+        Team: {
+            /** Format: date-time */
+            created_at: string;
+            id: string;
+            name: string;
+            /**
+             * @description The caller's. Null for a key, and for an operator who is not in the team.
+             * @example member
+             */
+            role?: string | null;
+        };
+        /** @description One tag of a template. */
+        Template: {
+            /** @description Null for a snapshot of a sandbox. */
+            build?: string | null;
+            /** Format: int32 */
+            cpus: number;
+            /** Format: date-time */
+            created_at: string;
+            /** @description What to create a sandbox from. */
+            id: string;
+            /** Format: int32 */
+            memory_mib: number;
+            name?: string | null;
+            tag: string;
+        };
+        /** @description What one team held in one period: sizes as they were asked for, not load. */
+        Usage: {
+            /** Format: double */
+            cpu_hours: number;
+            /** Format: double */
+            memory_gib_hours: number;
+            /** Format: double */
+            sandbox_hours: number;
+            /** Format: int64 */
+            sandboxes_created: number;
+            /** Format: date-time */
+            start: string;
+            /** Format: double */
+            stored_gib_hours: number;
+            team: string;
+        };
         Verification: {
             /**
              * Format: int64
@@ -1328,6 +2762,70 @@ export interface components {
             pruned_through: number;
             /** @description Verifies the checkpoints: Ed25519, in hex. */
             public_key: string;
+        };
+        Volume: {
+            /** Format: date-time */
+            created_at: string;
+            id: string;
+            name: string;
+            /**
+             * Format: int32
+             * @description Its cap, which includes the filesystem's own records.
+             */
+            size_mib: number;
+        };
+        /** @description A file in a volume. A sandbox may have chosen any of this. */
+        VolumeEntry: {
+            /** Format: int32 */
+            gid: number;
+            /** @description `file`, `directory`, `symlink` or `unknown`. */
+            kind: string;
+            /**
+             * Format: int32
+             * @description Permission bits.
+             */
+            mode: number;
+            /** Format: date-time */
+            modified_at: string;
+            name: string;
+            /** @description From the volume's root. */
+            path: string;
+            /** Format: int64 */
+            size: number;
+            symlink_target?: string | null;
+            /** Format: int32 */
+            uid: number;
+        };
+        VolumeMount: {
+            /** @description The volume's name. A create also takes its ID. */
+            name: string;
+            /** @description Absolute. */
+            path: string;
+            /** @description Root in the sandbox cannot undo it. */
+            read_only?: boolean;
+        };
+        Webhook: {
+            /** Format: date-time */
+            created_at: string;
+            events: string[];
+            id: string;
+            /** @description Verifies the deliveries. It is shown only when the webhook is added. */
+            secret?: string | null;
+            url: string;
+        };
+        WebhookDelivery: {
+            /** Format: int32 */
+            attempts: number;
+            /** Format: date-time */
+            created_at: string;
+            event: string;
+            /** @description Sent as the header `webhook-id`, the same in every attempt. */
+            id: string;
+            /** @description The status of the last answer, or why there was none. */
+            last_result?: string | null;
+            sandbox: string;
+            /** @description `pending`, `delivered` or `failed`. */
+            state: string;
         };
     };
     responses: never;
@@ -1596,6 +3094,711 @@ export interface operations {
             };
         };
     };
+    clear_build_cache: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Templates are untouched */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_builds: {
+        parameters: {
+            query?: {
+                /** @description `NAME` or `NAME:TAG`. */
+                template?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Up to 100, without their logs */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Build"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    start_build: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["StartBuild"];
+            };
+        };
+        responses: {
+            /** @description The build, which goes on */
+            202: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Build"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_build: {
+        parameters: {
+            query?: {
+                /** @description How many lines of the log to leave out. */
+                skip?: number;
+            };
+            header?: never;
+            path: {
+                build: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description With up to 1000 lines */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Build"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    find_context: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                digest: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description They are */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    upload_context: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                digest: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/x-tar": string;
+            };
+        };
+        responses: {
+            /** @description They are stored */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_hosts: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description All of them */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Host"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_host: {
+        parameters: {
+            query?: {
+                /** @description Remove it even if it holds sandboxes, which are then lost. */
+                force?: boolean;
+            };
+            header?: never;
+            path: {
+                /** @description The host's ID or name. */
+                host: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is removed */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    drain_host: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The host's ID or name. */
+                host: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The host, which empties in the background */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Host"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    undrain_host: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The host's ID or name. */
+                host: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The host */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Host"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_join_token: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["NewJoinToken"];
+            };
+        };
+        responses: {
+            /** @description The token */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["JoinToken"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_keys: {
+        parameters: {
+            query?: {
+                /** @description From 1 to 100, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description In order of name */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Key"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["CreateKey"];
+            };
+        };
+        responses: {
+            /** @description The new key */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CreatedKey"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    revoke_key: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description Its ID or name. */
+                key: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Its calls under way end too */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_me: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The caller */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Me"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    finish_oidc: {
+        parameters: {
+            query?: {
+                state?: string;
+                code?: string;
+                error?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description A code to paste into `berth login` */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "text/plain": string;
+                };
+            };
+            /** @description To the console, or to `berth login` */
+            303: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    start_oidc: {
+        parameters: {
+            query?: {
+                /** @description The console's path to end at, with a session. The default is `/`. */
+                return_to?: string;
+                /** @description Ends with a code for `/tokens` in place of a session: a verifier's SHA-256, in hex. */
+                challenge?: string;
+                /** @description Sends that code to `http://127.0.0.1:PORT/?code=`, where it is otherwise shown. */
+                port?: number;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description To the provider's page */
+            303: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_operators: {
+        parameters: {
+            query?: {
+                /** @description From 1 to 100, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description In order of name */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Operator"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    add_operator: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description An email address or a user name, as the identity provider gives it. */
+                person: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description They can do everything in every team */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Operator"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_operator: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description An email address or a user name, as the identity provider gives it. */
+                person: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description They keep their roles in teams */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_organisation_policy: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The policy in force */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Policy"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    apply_organisation_policy: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["ApplyPolicy"];
+            };
+        };
+        responses: {
+            /** @description Running sandboxes are under it */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Policy"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     get_overview: {
         parameters: {
             query?: never;
@@ -1613,6 +3816,136 @@ export interface operations {
                 content: {
                     "application/json": components["schemas"]["Overview"];
                 };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_people: {
+        parameters: {
+            query?: {
+                /** @description From 1 to 100, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description In order of name */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Person"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    set_role: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description An email address or a user name, as the identity provider gives it. */
+                person: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["SetRole"];
+            };
+        };
+        responses: {
+            /** @description Their groups no longer decide the role */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Person"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_person: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description An email address or a user name, as the identity provider gives it. */
+                person: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Their calls under way end too */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    sign_out_everywhere: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description An email address or a user name, as the identity provider gives it. */
+                person: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description They keep their roles */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
             };
             /** @description The call failed */
             default: {
@@ -1850,6 +4183,68 @@ export interface operations {
             };
         };
     };
+    get_quota: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The quota */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Quota"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    set_quota: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["QuotaLimits"];
+            };
+        };
+        responses: {
+            /** @description The quota. Nothing that exceeds it is ended */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Quota"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     list_sandboxes: {
         parameters: {
             query?: {
@@ -2049,6 +4444,117 @@ export interface operations {
         };
         responses: {
             /** @description All of it was unpacked */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_changes: {
+        parameters: {
+            query?: {
+                /** @description Only these files and folders */
+                path?: string[];
+                /** @description Not these */
+                exclude?: string[];
+                /** @description The commits, in place of the files */
+                commits?: boolean;
+                /** @description Also what was applied before */
+                all?: boolean;
+            };
+            header?: never;
+            path: {
+                /** @description The sandbox's ID or name. */
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description With patches, without contents */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Changes"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    apply_changes: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The sandbox's ID or name. */
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["Selection"];
+            };
+        };
+        responses: {
+            /** @description With their contents */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Changes"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    report_apply: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The sandbox's ID or name. */
+                sandbox: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["Report"];
+            };
+        };
+        responses: {
+            /** @description It is in the audit trail */
             204: {
                 headers: {
                     [name: string]: unknown;
@@ -2375,7 +4881,7 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content: {
-                    "application/json": Record<string, never>;
+                    "application/json": Record<string, unknown>;
                 };
             };
             /** @description The call failed */
@@ -2402,7 +4908,7 @@ export interface operations {
         /** @description The fields of E2B's `network` */
         requestBody: {
             content: {
-                "application/json": Record<string, never>;
+                "application/json": Record<string, unknown>;
             };
         };
         responses: {
@@ -2909,6 +5415,190 @@ export interface operations {
             };
         };
     };
+    get_session: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Who is signed in */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Session"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    start_session: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["StartSession"];
+            };
+        };
+        responses: {
+            /** @description The code is used up */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Session"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    sign_out: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Its calls under way end too */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    switch_team: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["SwitchTeam"];
+            };
+        };
+        responses: {
+            /** @description The session in that team */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Session"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_sign_in: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Links always work */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["SignInMethods"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_sign_in_link: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["CreateSignInLink"];
+            };
+        };
+        responses: {
+            /** @description For the console or `berth login` */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["SignInLink"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     list_snapshots: {
         parameters: {
             query?: {
@@ -2964,6 +5654,938 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_teams: {
+        parameters: {
+            query?: {
+                /** @description From 1 to 100, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description In order of name */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Team"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_team: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["CreateTeam"];
+            };
+        };
+        responses: {
+            /** @description It has no people and no keys yet */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Team"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_team: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description Its ID or name. */
+                team: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Its name stays taken, and its trail stays */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_templates: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Every tag, the newest first */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Template"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_template: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                template: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Its sandboxes are untouched */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    build_built_in: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                template: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["BuildBuiltIn"];
+            };
+        };
+        responses: {
+            /** @description A new build, or the one under way */
+            202: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Build"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    tag_template: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                template: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["NewTags"];
+            };
+        };
+        responses: {
+            /** @description Every tag of that template */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Template"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_token: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["CreateToken"];
+            };
+        };
+        responses: {
+            /** @description The code is used up */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["CreatedToken"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_usage: {
+        parameters: {
+            query?: {
+                /** @description Counts the hours that start at this time or later. */
+                since?: string;
+                /** @description Counts the hours that start before this time. */
+                until?: string;
+                /** @description `hour`, `day` (the default) or `month`, in UTC. */
+                step?: string;
+                /** @description Every team's, for an operator. */
+                all_teams?: boolean;
+                /** @description From 1 to 1000, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description One page. Periods without use are left out */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Usage"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    export_usage: {
+        parameters: {
+            query?: {
+                /** @description Counts the hours that start at this time or later. */
+                since?: string;
+                /** @description Counts the hours that start before this time. */
+                until?: string;
+                /** @description `hour`, `day` (the default) or `month`, in UTC. */
+                step?: string;
+                /** @description Every team's, for an operator. */
+                all_teams?: boolean;
+                /** @description From 1 to 1000, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Every period. A failure midway breaks the connection */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "text/csv": string;
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_volumes: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description All of the team's */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Volume"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    create_volume: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["CreateVolume"];
+            };
+        };
+        responses: {
+            /** @description It is empty, and can be mounted */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Volume"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_volume: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The volume */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Volume"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_volume: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is gone, with all that it held */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    read_volume_archive: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The archive */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/x-tar": components["schemas"]["Binary"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_volume_directory: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+                /** @description How many levels to list. The default is 1. */
+                depth?: number;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description All of its entries, by path */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_VolumeEntry"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    make_volume_directory: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+                /** @description Permission bits in octal. A new file has 644, and a new directory 755. */
+                mode?: string;
+                /** @description What is new belongs to 1000. */
+                uid?: number;
+                /** @description Like `uid`. */
+                gid?: number;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is there, or was already */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["VolumeEntry"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    read_volume_file: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Its content */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/octet-stream": components["schemas"]["Binary"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    write_volume_file: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+                /** @description Permission bits in octal. A new file has 644, and a new directory 755. */
+                mode?: string;
+                /** @description What is new belongs to 1000. */
+                uid?: number;
+                /** @description Like `uid`. */
+                gid?: number;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/octet-stream": components["schemas"]["Binary"];
+            };
+        };
+        responses: {
+            /** @description The whole file is on the disk */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["VolumeEntry"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_volume_file: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description It is gone */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    stat_volume_file: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description What is at the path */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["VolumeEntry"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    update_volume_file: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+                /** @description Permission bits in octal. A new file has 644, and a new directory 755. */
+                mode?: string;
+                /** @description What is new belongs to 1000. */
+                uid?: number;
+                /** @description Like `uid`. */
+                gid?: number;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description What is at the path now */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["VolumeEntry"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    make_volume_symlink: {
+        parameters: {
+            query: {
+                /** @description From the volume's root. */
+                path: string;
+                /** @description What the link says. */
+                target: string;
+            };
+            header?: never;
+            path: {
+                /** @description The volume's ID or name. */
+                volume: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The link */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["VolumeEntry"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_webhooks: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description All of them */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Webhook"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    add_webhook: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["NewWebhook"];
+            };
+        };
+        responses: {
+            /** @description The webhook, with its secret */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Webhook"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_webhook: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                webhook: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description What was still pending is dropped */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_deliveries: {
+        parameters: {
+            query?: {
+                /** @description From 1 to 100, which is the default. */
+                limit?: number;
+                /** @description The `next_cursor` of the page before. */
+                cursor?: string;
+            };
+            header?: never;
+            path: {
+                webhook: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description One page */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_WebhookDelivery"];
+                };
             };
             /** @description The call failed */
             default: {

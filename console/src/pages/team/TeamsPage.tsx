@@ -40,7 +40,7 @@ export function TeamsPage(): ReactNode {
               name={name}
               act={() => api.DELETE("/teams/{team}", { params: { path: { team: name } } })}
             >
-              Its keys stop working, and what it owns is lost for good.
+              Its keys, roles, secrets and webhooks are lost for good. Its trail stays.
             </RemoveButton>
           </>
         ),
