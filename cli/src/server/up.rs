@@ -135,7 +135,10 @@ impl Roles {
         }
 
         let operator = scheduler.authenticate(&credentials.admin_token).await?;
-        let link = scheduler.sign_in_link(&operator, None).await?;
+        let link = match prints_to_the_journal() {
+            true => None,
+            false => Some(scheduler.sign_in_link(&operator, None).await?),
+        };
         env::write(
             &installation.dir,
             &url,
@@ -144,10 +147,12 @@ impl Roles {
             &credentials,
         )?;
         say(welcome(installation, &url));
-        say(format!(
-            "\nSign in to the console with this link. It works once; `berth console` makes another.\n\n  {}",
-            link.url
-        ));
+        if let Some(link) = link {
+            say(format!(
+                "\nSign in to the console with this link. It works once; `berth console` makes another.\n\n  {}",
+                link.url
+            ));
+        }
 
         tokio::select! {
             error = self.databases.watch(installation) => Err(error.into()),
@@ -215,6 +220,14 @@ async fn pause_all(scheduler: &Scheduler, host: &HostAgent) -> Result<()> {
             "{left} sandboxes could not be paused and still run; the next start takes them over, and `berth down` ends them"
         ),
     }
+}
+
+/// Users other than root read the journal, so it must get no link that signs in the operator.
+fn prints_to_the_journal() -> bool {
+    // The variable is inherited by programs whose output goes elsewhere.
+    let journal = std::env::var("JOURNAL_STREAM").ok();
+    let output = nix::sys::stat::fstat(std::io::stdout());
+    output.is_ok_and(|output| journal == Some(format!("{}:{}", output.st_dev, output.st_ino)))
 }
 
 fn welcome(installation: &Installation, url: &str) -> String {
