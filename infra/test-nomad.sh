@@ -16,8 +16,11 @@ if [[ ${2-} != --inside ]]; then
 fi
 base=$3
 unset "${!NOMAD_@}" "${!BERTH_@}" http_proxy https_proxy HTTP_PROXY HTTPS_PROXY
+export NOMAD_CLI_SHOW_HINTS=0
 ip link set lo up
 
+# Sixteen bytes of text, so that grep finds this trace ID in an export.
+readonly TRACE=berth-nomad-test
 scratch=$(mktemp -d)
 servers=()
 clean_up() {
@@ -104,10 +107,19 @@ HCL
   eventually 'the Nomad node' prints ready nomad node status -t '{{ range . }}{{ .Status }}{{ end }}'
 }
 
+# exported SERVICE SPAN: whether one export holds both names, and the trace's ID.
+exported() {
+  grep -lF "$TRACE" "$scratch"/spans/* | xargs -r grep -lF "$1" | xargs -r grep -lF "$2" | grep .
+}
+
 # run_job NAME OPTION...
 run_job() {
   nomad job run -detach -var "berth=$scratch/berth" -var node_pool=berth "${@:2}" \
     "infra/nomad/$1.nomad.hcl" >/dev/null
+}
+
+run_replica() {
+  run_job berth-serve -var replicas=1 -var user=nobody -var "user_id=$(id -u nobody)"
 }
 
 # Where a user other than root can run it.
@@ -116,23 +128,31 @@ cp "$berth" "$scratch/berth"
 start_stores
 start_nomad
 
-objects='[objects]
+mkdir "$scratch/spans"
+in_background otlp "$PWD/target/venv/bin/python" "$PWD/tests/python/otlp_sink.py" spans
+shared='[telemetry]
+otlp_endpoint = "http://127.0.0.1:4318"
+[objects]
 url = "s3://bucket/berth"
 endpoint = "http://127.0.0.1:8333"
 access_key_id = "test-key"
 secret_access_key = "test-secret"'
-nomad var put nomad/jobs/berth-serve master_key="$(openssl rand -hex 32)" config="$objects
+mkdir "$scratch/serve"
+openssl rand -hex 32 >"$scratch/serve/master.key"
+echo "$shared
 [database]
 postgres_url = 'postgres://berth@127.0.0.1/postgres'
-redis_url = 'redis://127.0.0.1'" >/dev/null
-run_job berth-serve -var replicas=1 -var user=nobody
+redis_url = 'redis://127.0.0.1'" >"$scratch/serve/config.toml"
+nomad var put nomad/jobs/berth-serve master_key=@"$scratch/serve/master.key" \
+  config=@"$scratch/serve/config.toml" >/dev/null
+run_replica
 export BERTH_URL=http://127.0.0.1:7070
 export E2B_API_URL=$BERTH_URL E2B_SANDBOX_URL=$BERTH_URL
 eventually 'the API' curl -sf "$BERTH_URL/healthz"
 variables=$(nomad action -job berth-serve -group api -task serve bootstrap </dev/null)
 eval "$variables"
 
-nomad var put nomad/jobs/berth-host join_token_one="$("$berth" hosts token)" config="$objects
+nomad var put nomad/jobs/berth-host join_token_one="$("$berth" hosts token)" config="$shared
 [fleet]
 servers = ['127.0.0.1:7071']
 [host]
@@ -143,14 +163,33 @@ run_main_job
 prints 'role="serve"' curl -sf http://127.0.0.1:7073/metrics
 prints berth_host_lease_expiry curl -sf http://127.0.0.1:7074/metrics
 
-echo "Replacing both jobs' allocations under a running sandbox"
 "$berth" create --name survivor --timeout 1h >/dev/null
+curl -sf -o /dev/null --oauth2-bearer "$BERTH_TOKEN" --data '{"command": "true"}' \
+  --header "traceparent: 00-$(printf %s "$TRACE" | od -An -tx1 | tr -d ' ')-00f067aa0ba902b7-01" \
+  "$BERTH_URL/berth/v1/sandboxes/survivor/exec"
+eventually "the replica's span" exported berth-serve '{sandbox}/exec'
+eventually "the host's span" exported berth-host 'call guest'
+
+echo "Replacing both jobs' allocations under a running sandbox"
 process=$("$berth" exec survivor -- sh -c 'sleep 3600 >/dev/null 2>&1 & echo $!')
 for job in berth-host berth-serve; do
   nomad job stop -detach "$job" >/dev/null
 done
 eventually 'the tasks to end' no_task_runs
-run_job berth-serve -var replicas=1 -var user=nobody
+run_replica
 run_job berth-host -var "data_dir=$scratch/host"
 eventually 'the same process' prints sleep "$berth" exec survivor -- cat "/proc/$process/comm"
+
+echo "Backing the fleet up, and restoring it into another database and prefix"
+"$berth" backup "$scratch/backup" --data-dir "$scratch/serve"
+psql -X -q postgres://berth@127.0.0.1/postgres -c 'CREATE DATABASE restored'
+export BERTH_CONFIG=$scratch/serve/config.toml BERTH_DATA_DIR=$scratch/restored \
+  BERTH_DATABASE_POSTGRES_URL=postgres://berth@127.0.0.1/restored \
+  BERTH_DATABASE_REDIS_URL=redis://127.0.0.1/1 BERTH_OBJECTS_URL=s3://bucket/restored
+"$berth" restore "$scratch/backup"
+in_background restored "$berth" serve --listen 127.0.0.1:8070 --control-listen 127.0.0.1:8071
+BERTH_URL=http://127.0.0.1:8070
+eventually 'the restored API' curl -sf "$BERTH_URL/healthz"
+"$berth" audit verify
+prints survivor "$berth" audit ls --json
 echo "nomad: ok"

@@ -1,7 +1,7 @@
 # The API replicas. Each first brings the database's schema up to date.
 #
 #   nomad var put nomad/jobs/berth-serve config=@serve.toml master_key=@master.key
-#   nomad job run berth-serve.nomad.hcl
+#   nomad job run -var user_id="$(id -u berth)" berth-serve.nomad.hcl
 #   nomad action -job berth-serve -group api -task serve bootstrap
 
 variable "berth" {
@@ -11,6 +11,11 @@ variable "berth" {
 
 variable "user" {
   default = "berth"
+}
+
+variable "user_id" {
+  description = "That user's ID, the same on every node. Nomad gives it the secrets only by number"
+  type        = number
 }
 
 variable "replicas" {
@@ -98,6 +103,7 @@ job "berth-serve" {
           data        = "{{ with nomadVar \"nomad/jobs/berth-serve\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.key}"
           perms       = "600"
+          uid         = var.user_id
         }
       }
     }
@@ -123,6 +129,7 @@ job "berth-serve" {
           data        = "{{ with nomadVar \"nomad/jobs/berth-serve\" }}{{ .${template.value} }}{{ end }}"
           destination = "secrets/${template.key}"
           perms       = "600"
+          uid         = var.user_id
         }
       }
 
