@@ -265,7 +265,7 @@ async fn without_a_folder_only_a_built_in_template_is_built() {
         "base\n"
     );
     let error = berth.cli(&["template", "build", "other"]).fails().await;
-    assert!(error.contains("name a folder"), "{error}");
+    assert!(error.contains("needs a Dockerfile"), "{error}");
 }
 
 #[tokio::test]
