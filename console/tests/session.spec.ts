@@ -48,3 +48,16 @@ test("after a change of team, nothing of the first one shows", async ({ page, te
   await expect(page.getByText("No secrets")).toBeVisible();
   await team.call("DELETE", "/operators/switcher");
 });
+
+test("somebody else's link does not replace a session unasked", async ({ page, team }) => {
+  await team.signIn(page, "viewer");
+  const person = `other@${team.name}.test`;
+  await team.call("PUT", `/people/${person}`, { role: "member" });
+  const { url } = await team.call<{ url: string }>("POST", "/sign-in-links", { person });
+  await page.goto(url);
+  await button(page, "Stay as I am").click();
+  await expect(page.getByRole("banner")).toContainText("viewer@");
+  await page.goto(url);
+  await button(page, "Use the link").click();
+  await expect(page.getByRole("banner")).toContainText(person);
+});

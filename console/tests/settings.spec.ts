@@ -1,3 +1,5 @@
+import { readFileSync } from "node:fs";
+
 import { expect } from "@playwright/test";
 
 import { button, link, submit, test } from "./support/fixtures";
@@ -25,6 +27,9 @@ test("a faulty policy is refused with its line, and a good one decides", async (
   await page.getByLabel("Kind").fill("policy");
   await button(page, "Filter").click();
   await expect(page.getByRole("row")).toHaveCount(3);
+  const download = page.waitForEvent("download");
+  await button(page, "CSV").click();
+  expect(readFileSync(await (await download).path(), "utf8")).toContain("policy.apply");
   await button(page, "Verify").click();
   await expect(page.getByText("The chain is intact.")).toBeVisible();
 });

@@ -1,10 +1,11 @@
-import { ArrowDownUp, Download } from "lucide-react";
+import { ArrowDownUp } from "lucide-react";
 import { Fragment, type ReactNode, useMemo } from "react";
 
 import { address } from "@/api/client";
 import { day, duration } from "@/format";
 import type { Row } from "@/trail/detail";
 import { Button } from "@/ui/ActionButton";
+import { ExportButton } from "@/ui/ExportButton";
 import { SearchBox, Segments, useParameter } from "@/ui/filters";
 import { Empty, Loaded } from "@/ui/states";
 import { More } from "@/ui/Table";
@@ -72,14 +73,12 @@ function Entries(props: { sandbox: string; rows: Row[]; more?: () => void }): Re
           label={oldestFirst ? "Oldest first" : "Newest first"}
           onClick={() => setOrder(oldestFirst ? "" : "oldest")}
         />
-        <a
-          className="button quiet"
+        <ExportButton
+          look="quiet"
+          label="Export"
           href={address("/audit/export", { sandbox })}
-          download={`${sandbox}.jsonl`}
-        >
-          <Download />
-          Export
-        </a>
+          file={`${sandbox}.jsonl`}
+        />
       </div>
       <div className="card">
         {oldestFirst && earlier}

@@ -5,6 +5,8 @@ import type { BrowserContext } from "@playwright/test";
 
 /** Uses a `dist` folder in place of the embedded pages, which spares building the server again. */
 export async function servePages(context: BrowserContext, folder: string): Promise<void> {
+  // Chromium takes a page that no server sent for a public one, which may not reach loopback.
+  await context.grantPermissions(["local-network-access"]);
   await context.route(/\/(console\/.*|sign-in)$/, async (route) => {
     const { pathname } = new URL(route.request().url());
     if (route.request().resourceType() !== "document") {

@@ -8,6 +8,7 @@ import { API } from "./installation";
 
 export const POLICY = `[egress]
 default = ["@registries", "${API}"]
+open_all_tls = true
 
 # A person looks at every deployment.
 [[egress.rules]]

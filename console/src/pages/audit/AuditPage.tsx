@@ -1,8 +1,8 @@
-import { Download } from "lucide-react";
 import type { ReactNode } from "react";
 import { useSearchParams } from "react-router";
 
 import { address } from "@/api/client";
+import { ExportButton } from "@/ui/ExportButton";
 import { Field, Values } from "@/ui/fields";
 import { Page } from "@/ui/Page";
 import { Empty } from "@/ui/states";
@@ -29,15 +29,12 @@ export function AuditPage(): ReactNode {
   );
   const rows = useRows(filter, PAGE_ROWS);
   const exports = ["csv", "jsonl"].map((format) => (
-    <a
+    <ExportButton
       key={format}
-      className="button"
+      label={format.toUpperCase()}
       href={address("/audit/export", { ...filter, format })}
-      download={`audit.${format}`}
-    >
-      <Download />
-      {format.toUpperCase()}
-    </a>
+      file={`audit.${format}`}
+    />
   ));
   return (
     <Page

@@ -15,6 +15,7 @@ type FileChange = Schemas["Changes"]["files"][number];
 /** With more, each starts folded. */
 const OPEN_FILES = 20;
 const OPEN_LINES = 400;
+const SYMLINK = "120000";
 
 export function ChangesTab({ sandbox }: { sandbox: Schemas["Sandbox"] }): ReactNode {
   const params = { path: { sandbox: sandbox.id } };
@@ -67,6 +68,7 @@ function Diff({ file, few }: { file: FileChange; few: boolean }): ReactNode {
         <Text mono>{from ? `${from} → ${file.path}` : file.path}</Text>
         <Badge>{file.status}</Badge>
         {before && mode && before !== mode && <Badge>{`mode ${before} → ${mode}`}</Badge>}
+        {mode === SYMLINK && <Badge tone="warn">symlink</Badge>}
         {file.runs_later && <Badge tone="warn">runs later</Badge>}
         {file.refusal && <Badge tone="bad">will not be applied</Badge>}
         <span className="spacer" />

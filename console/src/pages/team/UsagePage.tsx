@@ -1,10 +1,10 @@
-import { Download } from "lucide-react";
 import type { ReactNode } from "react";
 
 import { type Schemas, address, api } from "@/api/client";
 import { useList } from "@/api/queries";
 import { clock, day, number } from "@/format";
 import { Chart, type ChartShape } from "@/ui/Chart";
+import { ExportButton } from "@/ui/ExportButton";
 import { Segments, useParameter } from "@/ui/filters";
 import { Card, Page } from "@/ui/Page";
 import { Empty } from "@/ui/states";
@@ -59,10 +59,7 @@ export function UsagePage(): ReactNode {
   const actions = (
     <>
       <Segments parameter="range" label="Range" options={RANGES} />
-      <a className="button" href={address("/usage/export", query)} download="usage.csv">
-        <Download />
-        CSV
-      </a>
+      <ExportButton label="CSV" href={address("/usage/export", query)} file="usage.csv" />
     </>
   );
   return (
