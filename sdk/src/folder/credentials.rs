@@ -67,7 +67,7 @@ const ANYWHERE: &[&str] = &[
     r"[?&](?:private_|access_)?token=([\w-]{20,})",
 ];
 const IN_SETTINGS: &[&str] = &[
-    r#"(?i:auth|token|password|secret|extraheader)[\w.-]*(?:[ \t]*=|:[ \t]|"[ \t])[ \t]*([^\r\n]+)"#,
+    r#"(?i:auth|token|password|secret|extraheader)[\w.-]*(?:[ \t]*=|:[ \t]|"[ \t]|[ \t]+")[ \t]*"?([^\r\n"]+)"#,
     r"https?://([^\s/]+)@",
 ];
 /// Passwords in examples and tests.
@@ -78,7 +78,11 @@ static ANY_FILE: LazyLock<Regex> = LazyLock::new(|| either(ANYWHERE));
 static SETTINGS_FILE: LazyLock<Regex> = LazyLock::new(|| either(&[IN_SETTINGS, ANYWHERE].concat()));
 
 fn either(patterns: &[&str]) -> Regex {
-    Regex::new(&format!("(?-u){}", patterns.join("|"))).expect("the patterns are constants")
+    // A word also begins after an escape, as in JSON's `\n` and a URL's `%20`.
+    let patterns = patterns
+        .join("|")
+        .replace(r"\b(", r"(?:\b|\\[nrt]|%[[:xdigit:]]{2})(");
+    Regex::new(&format!("(?-u){patterns}")).expect("the patterns are constants")
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -237,6 +241,8 @@ mod tests {
                 "a=b\r\n//r.test/:_authToken=x1\r\n",
                 "a=b\r\n//r.test/:_authToken=berth-withheld\r\n",
             ),
+            ("a.json", &format!(r"1\n{token}"), r"1\nberth-withheld"),
+            (".yarnrc", "_auth \"x1\"\n", "_auth \"berth-withheld\"\n"),
             (".npmrc", "_auth = dTpw\n", "_auth = berth-withheld\n"),
             (
                 ".yarnrc.yml",

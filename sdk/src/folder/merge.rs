@@ -9,6 +9,8 @@ use super::git::Git;
 use super::{Local, Obstacle, SCRATCH, credentials};
 use crate::{Error, FileChange, Mode, Result};
 
+const MAX_FOLDER_DEPTH: usize = 64;
+
 /// What a path holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Version {
@@ -86,6 +88,12 @@ impl<'a, F: Fn(&str) -> Result<Found>> Planner<'a, F> {
             if let Some(why) = path_refusal(path) {
                 return conflict(path, why);
             }
+            if path.matches('/').count() > MAX_FOLDER_DEPTH {
+                return conflict(
+                    path,
+                    format!("it lies over {MAX_FOLDER_DEPTH} folders deep"),
+                );
+            }
             if !self.touched.insert(path) {
                 return conflict(path, "the sandbox changes it twice");
             }
@@ -112,15 +120,40 @@ impl<'a, F: Fn(&str) -> Result<Found>> Planner<'a, F> {
                 "the sandbox renamed a file to it, and you have one there",
             );
         }
-        if ours != base && credentials::by_name(from).is_some() {
-            return conflict(from, "the sandbox would move credentials that it never had");
-        }
         if ours.is_none() {
             return conflict(from, "the sandbox renamed it, and you deleted it");
+        }
+        // Otherwise the sandbox could move what was withheld from it to a path that is not.
+        if ours.as_ref().map(|ours| &ours.content) != base.as_ref().map(|base| &base.content) {
+            return conflict(
+                from,
+                "the sandbox renamed it, and yours differs from its copy",
+            );
         }
         let merged = merge(from, base.as_ref(), ours.as_ref(), theirs)?;
         self.step(from, ours, None, from)?;
         self.step(to, None, merged, from)
+    }
+
+    /// `target` has passed `link_refusal`, so it climbs only at its start.
+    fn check_target(&self, path: &str, target: &str) -> Result<()> {
+        let mut names: Vec<&str> = path.split('/').collect();
+        names.pop();
+        for name in target.split('/') {
+            match name {
+                "" | "." => {}
+                ".." => names.truncate(names.len().saturating_sub(1)),
+                _ => names.push(name),
+            }
+        }
+        let target = names.join("/");
+        if credentials::by_name(&target).is_some() {
+            return conflict(path, "it is a symlink to credentials");
+        }
+        match (self.find)(&target)? {
+            Found::Behind(_) => conflict(path, "it is a symlink that leads through another"),
+            _ => Ok(()),
+        }
     }
 
     fn is_other_case_of_removed(&self, path: &str) -> bool {
@@ -163,6 +196,9 @@ impl<'a, F: Fn(&str) -> Result<Found>> Planner<'a, F> {
         });
         if let Some(why) = refusal {
             return conflict(path, why);
+        }
+        if let Some(link) = after.as_ref().filter(|after| after.mode == Mode::Symlink) {
+            self.check_target(path, &String::from_utf8_lossy(&link.content))?;
         }
         let (path, origin) = (path.to_owned(), origin.to_owned());
         self.steps.push(Step {

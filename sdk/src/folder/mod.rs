@@ -83,7 +83,10 @@ impl Folder {
         let used = self.paths_that_git_uses();
         for file in changes.all_files() {
             let path = PathBuf::from(self.path.join(&file.path).to_string_lossy().to_lowercase());
-            if used.iter().any(|used| path.starts_with(used)) {
+            if used
+                .iter()
+                .any(|used| path.starts_with(used) || used.starts_with(&path))
+            {
                 file.runs_later = Some("it is one of your git's hooks or settings".into());
             }
         }
@@ -102,6 +105,33 @@ impl Folder {
             .split('\0')
             .filter_map(|field| field.strip_prefix("file:"));
         paths.extend(files.map(|file| self.path.join(file)));
+        // An include counts though its file is absent, or its condition is not met just now.
+        let pattern = r"^include(if\..*)?\.path$";
+        let includes = git.text(&[
+            "config",
+            "--show-origin",
+            "-z",
+            "--type=path",
+            "--get-regexp",
+            pattern,
+        ]);
+        let includes = includes.unwrap_or_default();
+        let fields: Vec<&str> = includes.split('\0').collect();
+        for pair in fields.chunks_exact(2) {
+            if let Some(origin) = pair[0].strip_prefix("file:")
+                && let Some((_, included)) = pair[1].split_once('\n')
+            {
+                let included = self.path.join(origin).with_file_name(included);
+                let folder = included
+                    .parent()
+                    .and_then(|folder| folder.canonicalize().ok());
+                paths.extend(
+                    folder
+                        .zip(included.file_name())
+                        .map(|(folder, name)| folder.join(name)),
+                );
+            }
+        }
         let real = paths
             .into_iter()
             .map(|path| path.canonicalize().unwrap_or(path));

@@ -197,7 +197,7 @@ fn state_of(folder: &Path) -> String {
 #[test]
 fn changes_merge_with_newer_edits_and_twice_is_as_once() {
     let folder = made_by(
-        "seq 7 | sed s/1/mine/ | tee merged > old; chmod 600 old
+        "seq 7 | tee old | sed s/1/mine/ > merged; chmod 600 old
         mkdir was-folder; echo x | tee was-folder/f was-file > tool; ln merged hard-link",
     );
     let edited = LINES.replace('7', "theirs");
@@ -222,7 +222,7 @@ fn changes_merge_with_newer_edits_and_twice_is_as_once() {
     transaction::apply(folder.path(), &swaps).unwrap();
     let seen = sh(
         folder.path(),
-        "test -x link; test ! -e old; cmp merged deep/er/new; stat -c %a deep/er/new
+        "test -x link; test ! -e old; grep -qx theirs deep/er/new; stat -c %a deep/er/new
         sed -n '1p;$p' merged; tail -1 hard-link; cat was-folder was-file/f binary",
     );
     assert_eq!(seen, "600\nmine\ntheirs\n7\nfile\ninner\n\0\x01");
@@ -259,10 +259,19 @@ fn one_conflicting_or_hostile_change_leaves_everything_as_it_was() {
         vec![change("new/HEAD", None, Some("ref: refs/heads/main"))],
         vec![link("new", "../outside")],
         vec![renamed(".env", change("public", Some(""), Some("")))],
+        vec![renamed("both", change("moved", Some(LINES), Some(LINES)))],
+        vec![link("new", ".env")],
+        vec![link("new", "out/f")],
         vec![added("twice"), added("twice")],
-        // These two pass the plan, and so have to be undone.
+        // These pass the plan, and so have to be undone.
         vec![link("new", "out"), added("new/file")],
         vec![added("new/a/b"), added("new/a")],
+        vec![
+            added("a/HEAD"),
+            added("a/commondir"),
+            added("a/z/y"),
+            added("a/z"),
+        ],
     ] {
         let good = [
             change("good", Some("x\n"), Some("y\n")),

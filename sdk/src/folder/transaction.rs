@@ -159,22 +159,28 @@ impl Transaction {
         Ok(())
     }
 
+    /// Goes on past a failure, so that as many files as possible are put back.
     fn undo(&mut self) -> Result<()> {
+        let mut outcome = Ok(());
         while let Some(done) = self.done.pop() {
-            let (Done::MovedOut(path)
-            | Done::RemovedFolder(path, _)
-            | Done::MadeFolder(path)
-            | Done::MovedIn(path)) = &done;
-            let (folder, name) = self.reach(path)?;
-            let undone = match done {
-                Done::MovedOut(_) => renameat(AT_FDCWD, &self.old(path), folder, name),
-                Done::RemovedFolder(_, mode) => mkdirat(folder, name, mode),
-                Done::MadeFolder(_) => unlinkat(folder, name, UnlinkatFlags::RemoveDir),
-                Done::MovedIn(_) => unlinkat(folder, name, UnlinkatFlags::NoRemoveDir),
-            };
-            undone.local(path)?;
+            outcome = outcome.and(self.undo_step(&done));
         }
-        Ok(())
+        outcome
+    }
+
+    fn undo_step(&self, done: &Done) -> Result<()> {
+        let (Done::MovedOut(path)
+        | Done::RemovedFolder(path, _)
+        | Done::MadeFolder(path)
+        | Done::MovedIn(path)) = done;
+        let (folder, name) = self.reach(path)?;
+        let undone = match done {
+            Done::MovedOut(_) => renameat(AT_FDCWD, &self.old(path), folder, name),
+            Done::RemovedFolder(_, mode) => mkdirat(folder, name, *mode),
+            Done::MadeFolder(_) => unlinkat(folder, name, UnlinkatFlags::RemoveDir),
+            Done::MovedIn(_) => unlinkat(folder, name, UnlinkatFlags::NoRemoveDir),
+        };
+        undone.local(path)
     }
 }
 

@@ -51,10 +51,15 @@ pub(super) enum Way<'a> {
 
 /// `path` has passed `path_refusal`.
 pub(super) fn way<'a>(top: &OwnedFd, path: &'a str) -> Result<Way<'a>> {
+    // Only planning looks for git's folders: an undo must reach whatever the apply has made.
+    walk(top, path, |_| false)
+}
+
+fn walk<'a>(top: &OwnedFd, path: &'a str, is_closed: fn(&OwnedFd) -> bool) -> Result<Way<'a>> {
     let (mut folder, mut start) = (top.try_clone().local(path)?, 0);
     for (end, _) in path.match_indices('/') {
         folder = match enter(&folder, &path[start..end]) {
-            Ok(inner) if is_git_directory(&inner) => return Ok(Way::IntoGit),
+            Ok(inner) if is_closed(&inner) => return Ok(Way::IntoGit),
             Err(Errno::ENOENT) => return Ok(Way::Missing(&path[..end])),
             Err(Errno::ELOOP | Errno::ENOTDIR) => return Ok(Way::Blocked(&path[..end])),
             entered => entered.local(&path[..end])?,
@@ -65,7 +70,7 @@ pub(super) fn way<'a>(top: &OwnedFd, path: &'a str) -> Result<Way<'a>> {
 }
 
 pub(super) fn find(top: &OwnedFd, path: &str) -> Result<Found> {
-    match way(top, path)? {
+    match walk(top, path, is_git_directory)? {
         Way::Open(folder, name) => read(folder, Path::new(name)).local(path),
         Way::Missing(_) => Ok(Found::Nothing),
         Way::Blocked(part) => Ok(Found::Behind(part.to_owned())),
