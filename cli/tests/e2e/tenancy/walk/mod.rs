@@ -81,7 +81,7 @@ impl<'a> Visit<'a> {
             return self.with_anything_but_the_token().await;
         }
         self.with_too_little().await;
-        self.from_another_team().await;
+        self.as_another_team().await;
         if self.only_reads() {
             self.with_just_enough().await;
         }
@@ -163,7 +163,7 @@ impl<'a> Visit<'a> {
     }
 
     /// With its strongest key and its strongest person.
-    async fn from_another_team(&mut self) {
+    async fn as_another_team(&mut self) {
         let world = self.world;
         let strongest = |is_person| {
             let actors = world
