@@ -76,7 +76,7 @@ async fn verify_fails_after_a_row_is_edited_removed_or_cut() {
             .ok()
             .await;
     }
-    server.cli(&["audit", "verify"]).ok().await;
+    let last = server.cli(&["audit", "verify"]).json().await["last_seq"].take();
     sql(
         &server,
         "CREATE TABLE rows AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads",
@@ -88,13 +88,19 @@ async fn verify_fails_after_a_row_is_edited_removed_or_cut() {
             "row 2 was changed",
         ),
         (
-            "UPDATE audit SET detail = replace(detail, 'host4', 'host9') WHERE seq = 4",
-            "row 4 was changed",
+            "UPDATE audit SET detail = replace(detail, 'host5', 'host9')",
+            &format!("row {last} was changed"),
         ),
         ("DELETE FROM audit WHERE seq = 1", "row 1 was removed"),
         ("DELETE FROM audit WHERE seq = 3", "row 3 was removed"),
-        ("DELETE FROM audit WHERE seq = 5", "row 5 was cut"),
-        ("TRUNCATE audit, audit_heads", "rows 1 to 5 were cut"),
+        (
+            &format!("DELETE FROM audit WHERE seq = {last}"),
+            &format!("row {last} was cut"),
+        ),
+        (
+            "TRUNCATE audit, audit_heads",
+            &format!("rows 1 to {last} were cut"),
+        ),
     ] {
         sql(&server, tampering);
         let output = server.cli(&["audit", "verify"]).output().await;
