@@ -9,8 +9,7 @@ cd "$(dirname "$0")/.."
 
 # The oldest release whose checkpoints and networking Berth is tested with.
 readonly RUNSC_RELEASE=20240729
-readonly NODE_MAJOR=20
-readonly NODE_RELEASE=v22.11.0
+readonly NODE_RELEASE=v22.20.0
 readonly SEAWEEDFS_RELEASE=4.18
 readonly NOMAD_RELEASE=1.11
 # Packages that come with a system service of the same name.
@@ -209,7 +208,10 @@ install_rust_linters() {
 # The console's build and E2B's package need a newer Node than Debian 12 and Ubuntu 24.04 have,
 # so it goes under target/.
 install_node() {
-  if has npm && at_least "$(node --version 2>/dev/null)" "v$NODE_MAJOR"; then
+  local found least=v22.12
+  found=$(node --version 2>/dev/null) || true
+  [[ $found != v20.* ]] || least=v20.19
+  if has npm && at_least "$found" "$least"; then
     return
   fi
   echo "setup: installing Node $NODE_RELEASE in target/node"

@@ -341,7 +341,7 @@ async fn a_download_whose_sandbox_dies_is_an_error_and_not_a_short_file() {
 }
 
 #[tokio::test]
-async fn every_documented_route_demands_a_token() {
+async fn every_route_that_is_not_documented_as_open_demands_a_token() {
     let berth = Berth::shared().await;
     let document = answer(anonymous(berth, Method::GET, "/openapi.json")).await;
     let paths = document["paths"].as_object().unwrap();
@@ -351,7 +351,8 @@ async fn every_documented_route_demands_a_token() {
             .strip_prefix("/berth/v1")
             .unwrap()
             .replace(['{', '}'], "");
-        for method in operations.as_object().unwrap().keys() {
+        let operations = operations.as_object().unwrap().iter();
+        for (method, _) in operations.filter(|(_, operation)| operation["security"].is_null()) {
             let request = || anonymous(berth, method.to_uppercase().parse().unwrap(), &path);
             assert_refused(request(), 401, "unauthenticated", "Bearer").await;
             assert_refused(request().bearer_auth("wrong"), 401, "unauthenticated", "").await;
