@@ -62,7 +62,7 @@ function options(shape: ChartShape, top: number, width: number): Plot.Options {
     width,
     height: HEIGHT,
     tzDate: daily ? (seconds) => Plot.tzDate(new Date(seconds * 1000), "UTC") : undefined,
-    padding: [10, 16, 0, 0],
+    padding: [10, 28, 0, 0],
     cursor: { y: false, drag: { x: false }, points: { show: !barSeconds } },
     scales: {
       x: { range: (_, first, last) => [first - margin, last + margin] },

@@ -65,7 +65,7 @@ export async function submit(
 
 export async function type(page: Page, line: string): Promise<void> {
   await expect(page.locator(".xterm-rows")).toContainText("$");
-  await page.getByLabel("Terminal input").focus();
+  await page.locator(".xterm-screen").click();
   await page.keyboard.insertText(line);
   await page.keyboard.press("Enter");
 }

@@ -21,6 +21,9 @@ action = "ask"
 host = "${API}"
 methods = ["DELETE"]
 action = "deny"
+
+[approvals]
+timeout_seconds = 3600
 `;
 
 export function variable(name: string): string {
