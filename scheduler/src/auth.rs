@@ -172,7 +172,8 @@ impl Scheduler {
             match self.identify(credential, Some(&team)).await {
                 Ok(now) if now.permissions.covers(caller.permissions) => {}
                 Err(error) if error.kind == ErrorKind::Unavailable => {}
-                _ => return,
+                // What was remembered of it for another team may be older than this.
+                _ => return self.forget_credential_here(credential.bytes),
             }
         }
     }

@@ -324,15 +324,15 @@ fn a_branch_is_made_without_running_anything_that_is_configured() {
     };
     let commits = [
         commit(vec![change("a", Some(&old), Some(&new))]),
-        commit(vec![renamed("a", change("\"b\"", Some(&new), Some(&new)))]),
+        commit(vec![change("\"b\"", None, Some("added\n"))]),
     ];
     let folder = Folder::open(&top).unwrap();
     let begin = || branch::NewBranch::check(&top, "work", folder.head().unwrap());
-    let hostile = [
-        commits[0].clone(),
-        commit(vec![change(".git/x", None, Some(""))]),
-    ];
-    assert!(begin().unwrap().make(&hostile).is_err());
+    let moves_a_secret = renamed("a", change("public", Some(&new), Some(&new)));
+    for hostile in [change(".git/x", None, Some("")), moves_a_secret] {
+        let hostile = [commits[0].clone(), commit(vec![hostile])];
+        assert!(begin().unwrap().make(&hostile).is_err());
+    }
     begin().unwrap().make(&commits).unwrap();
     assert!(begin().is_err());
     copy(&top, &CopyOptions::default());
@@ -341,11 +341,11 @@ fn a_branch_is_made_without_running_anything_that_is_configured() {
 
     let seen = sh(
         &top,
-        "git log --format='%an: %s' work; git cat-file blob 'work:\"b\"'",
+        "git log --format='%an: %s' work; git show work:a 'work:\"b\"'",
     );
     assert_eq!(
         seen,
-        format!("A gent: Work[2J\nA gent: Work[2J\nMe: one\ntoken\n{LINES}8\n")
+        format!("A gent: Work[2J\nA gent: Work[2J\nMe: one\ntoken\n{LINES}8\nadded\n")
     );
     let files = vec![
         change("own-hooks/pre-push", None, Some("")),
