@@ -7,7 +7,7 @@ import type { BrowserContext } from "@playwright/test";
 export async function servePages(context: BrowserContext, folder: string): Promise<void> {
   // Chromium takes a page that no server sent for a public one, which may not reach loopback.
   await context.grantPermissions(["local-network-access"]);
-  const isPage = ({ pathname }: URL): boolean => /^\/(console|sign-in)/.test(pathname);
+  const isPage = ({ pathname }: URL): boolean => /^\/($|console|sign-in)/.test(pathname);
   await context.route(isPage, async (route) => {
     const { pathname } = new URL(route.request().url());
     if (route.request().resourceType() !== "document") {
