@@ -19,6 +19,8 @@ const ONLY_PICTURED = [
 ] as const;
 
 test("every page is accessible, and fits a phone", async ({ page }) => {
+  // A loaded machine takes half a minute for each view.
+  test.slow();
   const { team, build, approval } = await setScene();
   await team.call("PUT", "/operators/ada");
   await team.signIn(page, "administrator", "ada");
