@@ -17,7 +17,7 @@ def fresh_name() -> str:
 
 def run_in(template: str, script: str) -> str:
     with Sandbox.create(template) as sandbox:
-        return sandbox.commands.run(script).stdout
+        return str(sandbox.commands.run(script).stdout)
 
 
 def test_steps_a_start_command_and_tags(tmp_path: Path) -> None:
