@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -72,6 +73,21 @@ def show_saved_images() -> None:
     setattr(Image.Image, "save", save_and_show)  # noqa: B010
 
 
+def run_through_pipes(command: str) -> int:
+    """Runs a `!command`. IPython's own way, a terminal, loses a quick one's output under gVisor."""
+    with subprocess.Popen(
+        ["bash", "-c", command],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as child:
+        for line in child.stdout or ():
+            print(line, end="", flush=True)
+    return child.returncode
+
+
 def warm_up() -> None:
     """Loads what most cells need, so that the snapshot holds it."""
     import io
@@ -103,3 +119,8 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
         extractor.extract = extract
         formatter.formatters[f"application/vnd.berth.{name}+json"] = extractor
     show_saved_images()
+
+    def system(command: str) -> None:
+        shell.user_ns["_exit_code"] = run_through_pipes(shell.var_expand(command, depth=1))
+
+    setattr(shell, "system", system)  # noqa: B010

@@ -53,6 +53,11 @@ def test_a_cells_variables_last_for_that_cell(
         assert execution.logs.stdout == [expected]
 
 
+def test_a_quick_shell_commands_output_is_kept(interpreter: Sandbox) -> None:
+    execution = interpreter.run_code("word = 'here'\n!echo {word} $(pwd)")
+    assert "".join(execution.logs.stdout) == "here /home/user\n"
+
+
 def test_no_result_of_javascript_is_lost(interpreter: Sandbox) -> None:
     answers = [interpreter.run_code(f"{n} + 1", language="js").text for n in range(100)]
     assert answers == [str(n + 1) for n in range(100)]
