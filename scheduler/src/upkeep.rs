@@ -7,7 +7,7 @@ use berth_store::Wakeup;
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use crate::launch::{MAX_PLACEMENTS, START_WAIT};
-use crate::{Error, Scheduler, metrics, now, volumes};
+use crate::{Error, Scheduler, metrics, now, snapshots, volumes};
 
 const REFRESH_EVERY: Duration = Duration::from_secs(2);
 const PING_EVERY: Duration = Duration::from_millis(500);
@@ -34,6 +34,11 @@ impl Scheduler {
         self.every(COLLECT_EVERY, "collect garbage", |scheduler| async move {
             scheduler.collect_garbage().await
         });
+        self.every(
+            snapshots::RENEW_EVERY,
+            "renew snapshots",
+            Self::renew_snapshots,
+        );
         self.every(volumes::SWEEP_EVERY, "sweep volumes", Self::sweep_volumes);
         self.every(PING_EVERY, "reach the database", Self::watch_database);
         self.start_audit_upkeep();

@@ -47,6 +47,23 @@ impl Store {
         Ok(())
     }
 
+    /// Across teams: keeps for at least `kept` more those that have not been released.
+    pub async fn renew_snapshots(
+        &self,
+        ids: &[SnapshotId],
+        kept: Duration,
+    ) -> Result<(), StoreError> {
+        let ids: Vec<_> = ids.iter().map(|id| id.0).collect();
+        let renew = sqlx::query!(
+            "UPDATE snapshots SET kept_until = greatest(kept_until, now() + make_interval(secs => $2))
+             WHERE id = ANY($1) AND kept_until > clock_timestamp() AND commit_durably(false)",
+            &ids,
+            kept.as_secs_f64(),
+        );
+        renew.execute(&self.db).await?;
+        Ok(())
+    }
+
     /// Gives whether the built-in image is stored, or `None` while an old copy is being deleted.
     pub async fn begin_image(
         &self,

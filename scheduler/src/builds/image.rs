@@ -80,12 +80,8 @@ impl Builder<'_> {
         material: Material,
         key: &Key,
     ) -> Result<SnapshotId, Error> {
-        let (store, team, id) = (
-            self.scheduler.store(),
-            self.caller.team,
-            SnapshotId::random(),
-        );
-        store.begin_snapshot(team, id, MAX_BUILD_TIME).await?;
+        let (store, team) = (self.scheduler.store(), self.caller.team);
+        let id = self.scheduler.begin_snapshot(team, MAX_BUILD_TIME).await?;
         store.assign_snapshot(id, host).await?;
         let request = MakeImageRequest {
             material: Some(material),

@@ -5,6 +5,7 @@
 
 mod collector;
 mod fork;
+mod in_hand;
 mod ledger;
 mod named;
 mod pause;
@@ -12,11 +13,12 @@ mod resume;
 
 use std::time::Duration;
 
-use berth_model::{Sandbox, SnapshotId, State, TeamId};
+use berth_model::{Sandbox, SnapshotId, State};
 use berth_proto::host::SnapshotRequest;
 use berth_store::Written;
 
 pub use self::fork::FORK_COUNT;
+pub(crate) use self::in_hand::{InHand, RENEW_EVERY};
 pub(crate) use self::ledger::LedgerService;
 pub use self::named::SnapshotFilter;
 pub(crate) use self::pause::FAILED_PAUSE_REST;
@@ -25,7 +27,6 @@ pub use self::resume::Resume;
 use crate::{Error, ErrorKind, Scheduler, fleet, metrics};
 
 const SNAPSHOT_WAIT: Duration = Duration::from_secs(30 * 60);
-/// Its taker releases it sooner, unless it crashes.
 const SNAPSHOT_KEPT: Duration = Duration::from_secs(40 * 60);
 
 /// What a host is to store, and whether the sandbox then stays frozen.
@@ -55,10 +56,7 @@ impl Scheduler {
     }
 
     async fn store_snapshot(&self, sandbox: &Sandbox, capture: Capture) -> Result<Taken, Error> {
-        let id = SnapshotId::random();
-        self.store()
-            .begin_snapshot(sandbox.team, id, SNAPSHOT_KEPT)
-            .await?;
+        let id = self.begin_snapshot(sandbox.team, SNAPSHOT_KEPT).await?;
         self.store().assign_snapshot(id, sandbox.host).await?;
         let request = SnapshotRequest {
             sandbox: fleet::current(sandbox),
@@ -88,13 +86,6 @@ impl Scheduler {
         }
         let bytes_stored = answer.bytes_stored;
         Ok(Taken { id, bytes_stored })
-    }
-
-    /// If this fails, the snapshot is only collected later.
-    pub(crate) async fn release(&self, team: TeamId, snapshot: SnapshotId) {
-        if let Err(error) = self.store().release_snapshot(team, snapshot).await {
-            tracing::debug!(%snapshot, %error, "cannot release a snapshot");
-        }
     }
 
     /// The sandbox as it is now, for one who has just taken its turn.
