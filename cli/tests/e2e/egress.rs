@@ -232,7 +232,8 @@ async fn there_is_no_way_round_deny_or_ask_and_a_change_reaches_a_running_sandbo
             post -H 'Host: {host}' "https://$address/admin/x"
             for port in 80 443; do
               exec 3<>"/dev/tcp/$address/$port"
-              printf '\r\nPOST /admin/x HTTP/1.1\r\nHost: {host}\r\n\r\n' >&3
+              # In one write: printf makes one for each line, and a later one would take the reset.
+              cat <<<$'\r\nPOST /admin/x HTTP/1.1\r\nHost: {host}\r\n\r' >&3
               cat <&3 2>/dev/null || printf 'reset '
             done"#
         );
