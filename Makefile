@@ -23,7 +23,7 @@ test: lint test-rust test-clients test-infra test-console
 lint: setup-tests
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
+	shellcheck .ci/run templates/docker/*.sh templates/docker/bin/runc infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
 
 test-rust: setup-tests
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT)

@@ -25,6 +25,7 @@ check . ruff check
 check . ruff format --check
 check tests/python mypy
 check templates/code-interpreter-v1 mypy
+check templates/docker mypy --strict trust.py
 check tests/node npm run lint
 check tests/node npm run typecheck
 

@@ -1,8 +1,9 @@
 //! Gives the sandbox its identity: key, name, time and entropy.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use nix::unistd::sethostname;
 
 use crate::agent::{Agent, Platform};
 use crate::failure::{Context, Failure, Result};
+use crate::init::PRIVILEGED;
 use crate::sys;
 
 /// Debian's address for a machine's own name. Its line in /etc/hosts is ours, the rest the user's.
@@ -32,6 +34,11 @@ pub fn apply(agent: &Agent, claim: Claim) -> Result<()> {
         if claim.root_denied != previous.root_denied {
             ignore_setuid(claim.root_denied)?;
         }
+    }
+    if claim.root_denied != previous.root_denied {
+        let mode = if claim.root_denied { 0o700 } else { 0o755 };
+        // Only what root did earlier can make this fail, and root could have kept its rights anyway.
+        let _ = fs::set_permissions(PRIVILEGED, Permissions::from_mode(mode));
     }
     if claim.hostname != previous.hostname && !claim.hostname.is_empty() {
         sethostname(&claim.hostname).context("set the host name")?;

@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::quoted;
-use crate::{Pairs, Resources, SandboxId, SnapshotId};
+use crate::{Isolation, Pairs, Resources, SandboxId, SnapshotId};
 
 pub const BASE: &str = "base";
 pub const DEFAULT_TAG: &str = "default";
@@ -25,6 +25,8 @@ pub struct Defaults {
     pub start: Option<Job>,
     /// Succeeds once what `start` started can be used.
     pub ready: Option<Job>,
+    /// The weakest isolation under which what it holds works.
+    pub min_isolation: Option<Isolation>,
 }
 
 /// A command, with all that decides what it does.
@@ -47,6 +49,7 @@ impl Default for Defaults {
             env: Pairs::new(),
             start: None,
             ready: None,
+            min_isolation: None,
         }
     }
 }

@@ -133,10 +133,11 @@ impl Scheduler {
         };
         limits::check_resources(resources)?;
         let platform = self.platform_of(template.snapshot).await?;
+        let min_isolation = request.settings.min_isolation.max(defaults.min_isolation);
         let demand = Demand {
             template: &origin_name(template.snapshot),
             resources,
-            min_isolation: request.settings.min_isolation,
+            min_isolation,
             platform: platform.as_deref(),
         };
         let (host, isolation) = self.0.fleet.place(demand, None, &[])?;
@@ -155,6 +156,7 @@ impl Scheduler {
                     "" => defaults.workdir.clone(),
                     asked => asked.to_owned(),
                 },
+                min_isolation,
                 ..request.settings.clone()
             },
             lifecycle: Lifecycle::NEW,

@@ -42,6 +42,12 @@ struct Member {
 }
 
 impl Members {
+    /// Whether some host has this isolation or a stronger one, even if it is away just now.
+    fn offers(&self, least: Isolation) -> bool {
+        let mut hosts = self.all.values().map(|member| &member.host);
+        hosts.any(|host| !host.standing.removed && host.facts.isolation >= least)
+    }
+
     /// Some open hosts that might meet the demand, those on its platform first.
     fn sample(&self, demand: Demand<'_>) -> impl Iterator<Item = HostId> {
         let on_platform = |wanted: &str| {
@@ -210,20 +216,14 @@ impl Fleet {
             .filter_map(|id| members.all.get(&id))
             .filter(|member| self.is_open(&member.host))
             .map(|member| (&member.host.facts, &member.load));
-        let host = placement::place(demand, hosts).map_err(|error| {
-            let offers = |least: Isolation| {
-                let mut hosts = members.all.values().map(|member| &member.host);
-                hosts.any(|host| !host.standing.removed && host.facts.isolation >= least)
-            };
-            match error {
-                NoPlace::Isolation(least) if offers(least) => {
-                    let message = format!("no host with {least} isolation is available; try again");
-                    Error::new(ErrorKind::Unavailable, message)
-                }
-                NoPlace::Isolation(_) => Error::invalid(error.to_string()),
-                NoPlace::NoHosts | NoPlace::Template(_) => {
-                    Error::new(ErrorKind::Unavailable, error.to_string())
-                }
+        let host = placement::place(demand, hosts).map_err(|error| match error {
+            NoPlace::Isolation(least) if members.offers(least) => {
+                let message = format!("no host with {least} isolation is available; try again");
+                Error::new(ErrorKind::Unavailable, message)
+            }
+            NoPlace::Isolation(_) => Error::invalid(error.to_string()),
+            NoPlace::NoHosts | NoPlace::Template(_) => {
+                Error::new(ErrorKind::Unavailable, error.to_string())
             }
         })?;
         let (id, isolation) = (host.id, host.isolation);
@@ -231,6 +231,10 @@ impl Fleet {
             member.load.take(demand);
         }
         Ok((id, isolation))
+    }
+
+    pub(crate) fn offers(&self, least: Isolation) -> bool {
+        lock(&self.members).offers(least)
     }
 
     /// Whether some open host has room for a running sandbox, under its isolation.

@@ -15,10 +15,13 @@ use nix::kmod::{ModuleInitFlags, finit_module};
 use nix::mount::{MsFlags, mount};
 use nix::unistd::chroot;
 
-use super::{NO_PRIVILEGES, NewRoot, SUDO_PROGRAM, mount_new, network};
+use super::{NO_PRIVILEGES, NewRoot, SUDO_PROGRAM, make_dir, mount_new, network};
 use crate::failure::{Context, Failure, Result};
 
 const MODULES: &str = "/modules";
+/// Those that only some templates load, in the initramfs and in the sandbox.
+const OPTIONAL_MODULES: &str = "/optional-modules";
+const OFFERED_MODULES: &str = "/run/berth/modules";
 const IMAGE_DEVICE: &str = "/dev/vda";
 const DISK_DEVICE: &str = "/dev/vdb";
 const DEVICE_WAIT: Duration = Duration::from_secs(30);
@@ -63,6 +66,7 @@ pub fn enter_root() -> Result<()> {
     root.mount("sysfs", "/sys", NO_PRIVILEGES, "")?;
     root.mount("cgroup2", "/sys/fs/cgroup", NO_PRIVILEGES, "")?;
     fs::copy("/init", root.at(SUDO_PROGRAM)).context("install sudo")?;
+    offer_modules(&root.at(OFFERED_MODULES))?;
 
     // An initramfs cannot be pivoted away from; the new root is moved on top of it.
     set_current_dir(&root.0).context("enter the new root")?;
@@ -90,6 +94,17 @@ fn load_modules() -> Result<()> {
         let _ = fs::remove_file(path);
     }
     Ok(())
+}
+
+/// A template cannot bring these itself, since it is the host that chooses the kernel.
+fn offer_modules(folder: &Path) -> Result<()> {
+    let action = "move the optional modules";
+    make_dir(folder)?;
+    for entry in fs::read_dir(OPTIONAL_MODULES).context(action)? {
+        let entry = entry.context(action)?;
+        fs::copy(entry.path(), folder.join(entry.file_name())).context(action)?;
+    }
+    fs::remove_dir_all(OPTIONAL_MODULES).context(action)
 }
 
 fn wait_for(device: &str) -> Result<()> {

@@ -26,6 +26,8 @@ use crate::sys;
 const RUNTIME: &str = "/run/berth";
 /// Closed to all but root.
 const PRIVATE: &str = "/run/berth/private";
+/// For the sockets of services that give root. It is closed while policy denies root.
+pub const PRIVILEGED: &str = "/run/berth/privileged";
 pub const DISK: &str = "/run/berth/private/disk";
 pub const UPPER_LAYER: &str = "/run/berth/private/disk/upper";
 const SUDO_PROGRAM: &str = "/run/berth/sudo";
@@ -84,6 +86,7 @@ impl NewRoot {
         root.mount("tmpfs", RUNTIME, NO_PRIVILEGES, "mode=755,size=16m")?;
         let private = DirBuilder::new().mode(0o700).create(root.at(PRIVATE));
         private.context(format_args!("make {PRIVATE}"))?;
+        make_dir(&root.at(PRIVILEGED))?;
         root.bind(disk, DISK, MsFlags::empty())?;
         Ok(root)
     }

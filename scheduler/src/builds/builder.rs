@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::template::{Defaults, Job};
-use berth_model::{Caller, Pairs, SnapshotId, limits};
+use berth_model::{Caller, Isolation, Pairs, SnapshotId, limits};
 use berth_store::Product;
 use serde_json::{Value, json};
 
@@ -39,6 +39,7 @@ pub struct Stage {
     pub env: Pairs,
     /// It comes from a container image, and may still lack bash and the default user.
     pub is_bare_image: bool,
+    pub min_isolation: Option<Isolation>,
 }
 
 pub struct Builder<'a> {
@@ -85,6 +86,7 @@ impl<'a> Builder<'a> {
         let steps = &self.recipe.steps;
         self.log.advance(|progress| progress.steps = steps.len());
         self.stage = self.base().await?;
+        self.stage.min_isolation = self.stage.min_isolation.max(self.recipe.min_isolation);
         if self.stage.is_bare_image {
             self.prepare_image().await?;
         }
@@ -124,7 +126,11 @@ impl<'a> Builder<'a> {
             (_, found) => found?,
         };
         let Defaults {
-            user, workdir, env, ..
+            user,
+            workdir,
+            env,
+            min_isolation,
+            ..
         } = template.defaults;
         Ok(Stage {
             snapshot: template.snapshot,
@@ -132,6 +138,7 @@ impl<'a> Builder<'a> {
             workdir: Some(workdir).filter(|workdir| !workdir.is_empty()),
             env,
             is_bare_image: false,
+            min_isolation,
         })
     }
 
@@ -286,6 +293,7 @@ impl<'a> Builder<'a> {
             }
             let defaults = Defaults {
                 resources: self.build.resources,
+                min_isolation: self.stage.min_isolation,
                 ..Defaults::default()
             };
             let files = self.stage.snapshot;

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::io;
 
 use berth_model::template::{BASE, DEFAULT_TAG, Reference};
-use berth_model::{Caller, Pairs, Permission, limits};
+use berth_model::{Caller, Isolation, Pairs, Permission, limits};
 use bytes::Bytes;
 use chrono::TimeDelta;
 use rust_embed::{Embed, EmbeddedFile};
@@ -22,17 +22,34 @@ const REST_AFTER_FAILURE: TimeDelta = TimeDelta::minutes(10);
 #[folder = "../templates/code-interpreter-v1"]
 struct CodeInterpreter;
 
+#[derive(Embed)]
+#[folder = "../templates/docker"]
+struct Docker;
+
 struct BuiltIn {
     name: &'static str,
     files: fn() -> Vec<(String, EmbeddedFile)>,
     memory_mib: u32,
+    /// Why it does not work under gVisor, if it does not.
+    needs_firecracker: Option<&'static str>,
 }
 
-const BUILT_INS: [BuiltIn; 1] = [BuiltIn {
-    name: "code-interpreter-v1",
-    files: files_of::<CodeInterpreter>,
-    memory_mib: 1024,
-}];
+const BUILT_INS: [BuiltIn; 2] = [
+    BuiltIn {
+        name: "code-interpreter-v1",
+        files: files_of::<CodeInterpreter>,
+        memory_mib: 1024,
+        needs_firecracker: None,
+    },
+    BuiltIn {
+        name: "docker",
+        files: files_of::<Docker>,
+        memory_mib: 1024,
+        needs_firecracker: Some(
+            "gVisor has no cgroups v2, and cannot route or translate containers' traffic",
+        ),
+    },
+];
 
 fn files_of<Folder: Embed>() -> Vec<(String, EmbeddedFile)> {
     let read = |path: std::borrow::Cow<str>| Some((path.to_string(), Folder::get(&path)?));
@@ -81,9 +98,18 @@ impl Scheduler {
         let built_in = BuiltIn::named(name).ok_or_else(|| {
             let known = BUILT_INS.map(|built_in| built_in.name).join(", ");
             let name = limits::quoted(name);
-            let message = format!("{name} needs a Dockerfile; built in are {BASE} and {known}");
+            let message = format!("{name} needs a Dockerfile; built in are {BASE}, {known}");
             Error::new(ErrorKind::NotFound, message)
         })?;
+        if let Some(reason) = built_in.needs_firecracker
+            && !self.0.fleet.offers(Isolation::Firecracker)
+        {
+            return Err(Error::invalid(format!(
+                "the template {} needs Firecracker, which no host runs: {reason}; \
+                 `berth doctor` says what a host needs for it",
+                built_in.name
+            )));
+        }
         let _turn = STARTING.lock().await;
         let latest = self.builds(caller, Some(name)).await?.into_iter().next();
         if let Some(build) = latest.filter(|build| build.status == BuildStatus::Building) {
@@ -96,6 +122,7 @@ impl Scheduler {
             .await?;
         let recipe = Recipe {
             force,
+            min_isolation: built_in.needs_firecracker.map(|_| Isolation::Firecracker),
             ..Recipe::from_dockerfile(&dockerfile, Some(&digest), &Pairs::new())?
         };
         let new = NewBuild {

@@ -25,6 +25,7 @@ impl Builder<'_> {
             env: self.stage.env.clone(),
             start: self.recipe.start.as_ref().map(job),
             ready: self.recipe.ready.as_ref().map(job),
+            min_isolation: self.stage.min_isolation,
         };
         let work = json!({ "finish": [build.template_id, defaults] });
         let key = key(self.stage.snapshot, &work);

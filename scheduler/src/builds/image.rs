@@ -60,6 +60,7 @@ impl Builder<'_> {
             workdir: given(image.workdir),
             env,
             is_bare_image: true,
+            min_isolation: None,
         })
     }
 

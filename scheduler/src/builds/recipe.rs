@@ -1,6 +1,6 @@
 //! What a build is to do, whether a Dockerfile or a client's own steps said it.
 
-use berth_model::limits;
+use berth_model::{Isolation, limits};
 
 use super::Word;
 use crate::Error;
@@ -22,6 +22,8 @@ pub struct Recipe {
     pub ready: Option<Vec<String>>,
     /// Runs every step, cached or not.
     pub force: bool,
+    /// For the build, for the template's sandboxes, and for templates that are built upon it.
+    pub min_isolation: Option<Isolation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -108,6 +108,7 @@ impl Scheduler {
             user: sandbox.settings.default_user.clone(),
             workdir: sandbox.settings.default_workdir.clone(),
             env: self.store().sandbox_env(sandbox.team, &sandbox.id).await?,
+            min_isolation: sandbox.settings.min_isolation,
             ..Defaults::default()
         })
     }

@@ -224,6 +224,7 @@ pub(super) async fn start(
         start: given(request.start_cmd).map(Recipe::login_shell),
         ready: given(request.ready_cmd).map(Recipe::login_shell),
         force: request.force.unwrap_or(false),
+        min_isolation: None,
     };
     scheduler.start_build(&caller, &build, recipe).await?;
     Ok((StatusCode::ACCEPTED, Json(json!({}))))

@@ -269,6 +269,18 @@ async fn without_a_folder_only_a_built_in_template_is_built() {
 }
 
 #[tokio::test]
+async fn under_gvisor_docker_is_refused_with_the_reason_and_no_build_starts() {
+    let berth = Berth::shared().await;
+    for command in [&["template", "build", "docker"][..], &["create", "docker"]] {
+        let error = berth.cli(command).fails().await;
+        let reason = "needs Firecracker, which no host runs: gVisor has no cgroups v2";
+        assert!(error.contains(reason), "{error}");
+    }
+    let builds = berth.cli(&["template", "builds", "--json"]).ok().await;
+    assert!(!builds.contains("\"docker\""), "{builds}");
+}
+
+#[tokio::test]
 async fn a_flood_of_output_is_cut_and_the_build_goes_on() {
     let dockerfile = "FROM base\nRUN printf 'nul\\0\\377\\n'; seq 30000\nRUN exit 5";
     let project = Project::new(&[("Dockerfile", dockerfile)]);

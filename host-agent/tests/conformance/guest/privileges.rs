@@ -93,6 +93,10 @@ fn with_root_denied_nothing_gives_root() {
         sandbox
             .sh("sudo install -m 4755 /usr/bin/id /opt/id; ln -s /etc/shadow link")
             .await;
+        let service = "/run/berth/privileged/service";
+        sandbox
+            .sh(&format!("sudo touch {service} && test -e {service}"))
+            .await;
         let earlier = Start {
             stdin: true,
             ..bash("read; /opt/id -u")
@@ -107,6 +111,7 @@ fn with_root_denied_nothing_gives_root() {
         earlier.type_in("\n").await;
         assert_eq!(earlier.text().await, "1000\n");
         assert_eq!(sandbox.sh("/opt/id -u").await, "1000");
+        sandbox.sh(&format!("test ! -e {service}")).await;
         assert!(
             sandbox
                 .sh("! sudo true")

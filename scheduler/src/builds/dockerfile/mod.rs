@@ -65,6 +65,7 @@ impl Recipe {
             start: Some(start).filter(|argv| !argv.is_empty()),
             ready: reader.health_check,
             force: false,
+            min_isolation: None,
         })
     }
 }

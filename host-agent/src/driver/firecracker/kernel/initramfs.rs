@@ -4,22 +4,17 @@ use std::io::{self, Write};
 
 use libc::{S_IFCHR, S_IFDIR, S_IFREG};
 
-use super::modules::Module;
+use super::modules::{Module, Modules};
 
 const CONSOLE_DEVICE: (usize, usize) = (5, 1);
 
-pub fn pack(agent: &[u8], modules: &[Module]) -> io::Result<Vec<u8>> {
+pub fn pack(agent: &[u8], modules: &Modules) -> io::Result<Vec<u8>> {
     let mut archive = Archive::default();
     archive.add("dev", S_IFDIR | 0o755, &[])?;
     archive.add("dev/console", S_IFCHR | 0o600, &[])?;
     archive.add("init", S_IFREG | 0o755, agent)?;
-    archive.add("modules", S_IFDIR | 0o755, &[])?;
-    let mut order = Vec::new();
-    for Module { name, code } in modules {
-        archive.add(&format!("modules/{name}.ko"), S_IFREG | 0o644, code)?;
-        writeln!(order, "{name}.ko")?;
-    }
-    archive.add("modules/order", S_IFREG | 0o644, &order)?;
+    archive.add_modules("modules", &modules.needed)?;
+    archive.add_modules("optional-modules", &modules.optional)?;
     archive.add("TRAILER!!!", 0, &[])?;
     Ok(archive.bytes)
 }
@@ -31,6 +26,16 @@ struct Archive {
 }
 
 impl Archive {
+    fn add_modules(&mut self, folder: &str, modules: &[Module]) -> io::Result<()> {
+        self.add(folder, S_IFDIR | 0o755, &[])?;
+        let mut order = Vec::new();
+        for Module { name, code } in modules {
+            self.add(&format!("{folder}/{name}.ko"), S_IFREG | 0o644, code)?;
+            writeln!(order, "{name}.ko")?;
+        }
+        self.add(&format!("{folder}/order"), S_IFREG | 0o644, &order)
+    }
+
     fn add(&mut self, name: &str, mode: u32, content: &[u8]) -> io::Result<()> {
         self.entries += 1;
         let (major, minor) = match mode & libc::S_IFMT {

@@ -17,7 +17,7 @@ use super::tool;
 use crate::driver::{DriverError, IoContext, blocking, ignore_missing};
 use crate::image;
 
-/// The number goes up when the folder's layout or the choice of modules changes.
+/// The number goes up when the folder's layout changes.
 const FOLDER: &str = "kernel-1";
 const PACKAGE: &str = "linux-image-cloud-amd64";
 const ELF_IMAGE: &str = "vmlinux";
@@ -35,7 +35,9 @@ impl BootFiles {
         let folder = fetch(cache_dir).await?;
         let agent = tokio::fs::read(guest_agent).await;
         let agent = agent.context("read the guest agent")?;
-        let initramfs = folder.join(format!("initramfs-{:.16}", blake3::hash(&agent).to_hex()));
+        let choice = format!("{:?}", (modules::NEEDED, modules::OPTIONAL));
+        let digest = blake3::hash(&[agent.as_slice(), choice.as_bytes()].concat());
+        let initramfs = folder.join(format!("initramfs-{:.16}", digest.to_hex()));
         if !initramfs.exists() {
             let release = only_entry(&folder.join(MODULES), "").context("find the modules")?;
             let archive = initramfs::pack(&agent, &modules::collect(&release).await?);

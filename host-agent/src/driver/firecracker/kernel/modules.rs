@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use super::unpack::decompress;
 use crate::driver::{DriverError, IoContext};
 
-const WANTED: [&str; 7] = [
+/// Loaded at every boot.
+pub const NEEDED: [&str; 7] = [
     "virtio_mmio",
     "virtio_blk",
     "virtio_net",
@@ -18,17 +19,44 @@ const WANTED: [&str; 7] = [
     "nfsv3",
 ];
 
+/// Left in the guest for a Docker daemon: its bridge, and the iptables rules that it writes.
+pub const OPTIONAL: [&str; 10] = [
+    "veth",
+    "br_netfilter",
+    "nf_conntrack_netlink",
+    "nft_compat",
+    "nft_chain_nat",
+    "xt_addrtype",
+    "xt_conntrack",
+    "xt_MASQUERADE",
+    "xt_nat",
+    "xt_tcpudp",
+];
+
+pub struct Modules {
+    pub needed: Vec<Module>,
+    /// These may depend on the needed ones.
+    pub optional: Vec<Module>,
+}
+
 pub struct Module {
     pub name: String,
     pub code: Vec<u8>,
 }
 
-/// `folder` is the package's `lib/modules/<release>`. Its index is only made at installation, so
-/// each module is asked for its own dependencies.
-pub async fn collect(folder: &Path) -> Result<Vec<Module>, DriverError> {
+/// `folder` is the package's `lib/modules/<release>`.
+pub async fn collect(folder: &Path) -> Result<Modules, DriverError> {
+    let needed = with_dependencies(folder, &NEEDED).await?;
+    let mut optional = with_dependencies(folder, &OPTIONAL).await?;
+    optional.retain(|module| needed.iter().all(|loaded| loaded.name != module.name));
+    Ok(Modules { needed, optional })
+}
+
+/// The package's index is only made at installation, so each module is asked what it depends on.
+async fn with_dependencies(folder: &Path, wanted: &[&str]) -> Result<Vec<Module>, DriverError> {
     let mut loadable = listed(folder, "modules.order").context("list the kernel's modules")?;
     let built_in = listed(folder, "modules.builtin").context("list the kernel's modules")?;
-    let wanted = WANTED.into_iter().rev().map(String::from);
+    let wanted = wanted.iter().rev().copied().map(String::from);
     let mut waiting: Vec<_> = wanted.filter(|name| !built_in.contains_key(name)).collect();
     let (mut ordered, mut opened) = (Vec::<Module>::new(), HashMap::new());
     while let Some(name) = waiting.pop() {
@@ -97,11 +125,14 @@ mod tests {
         write("modules.order", &order.concat());
         let built_in = "a/virtio_blk.ko\nb/virtio_balloon.ko\nerofs.ko\nnfsv3.ko\n";
         write("modules.builtin", built_in);
-        let error = collect(folder.path()).await.err().unwrap();
+        let error = with_dependencies(folder.path(), &NEEDED)
+            .await
+            .err()
+            .unwrap();
         assert_eq!(error.to_string(), "the kernel has no module overlay");
 
         write("modules.builtin", &format!("{built_in}overlay.ko\n"));
-        let found = collect(folder.path()).await.unwrap();
+        let found = with_dependencies(folder.path(), &NEEDED).await.unwrap();
         let names: Vec<_> = found.iter().map(|module| module.name.as_str()).collect();
         assert_eq!(
             names,
