@@ -84,6 +84,12 @@ bench: setup
 	$(SUDO) $(TARGET_DIR)/release/berth-load-tests --berth $(TARGET_DIR)/release/berth \
 		--json $(TARGET_DIR)/bench.json $(ARGS)
 
+# Looks for leaks over the lives of many sandboxes: make soak LIFETIMES=500
+LIFETIMES := 5000
+.PHONY: soak
+soak:
+	$(MAKE) bench ARGS='soak --lifetimes $(LIFETIMES)'
+
 # Firecracker under emulation: make lab FIRECRACKER=PATH [CASES='NAME…'] [TESTS='FILTER…']
 lab: setup-tests
 	@infra/lab/run.sh

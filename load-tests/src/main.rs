@@ -3,6 +3,7 @@
 
 mod benchmarks;
 mod e2b;
+mod process_tree;
 mod report;
 mod server;
 
@@ -12,13 +13,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
-use crate::benchmarks::Benchmark;
+use crate::benchmarks::{Benchmark, soak};
 use crate::report::Report;
 
 /// Runs benchmarks, each against a `berth up` of its own. Needs root.
 #[derive(Parser)]
 struct Options {
-    /// Which to run [default: all]
+    /// Which to run [default: all but soak]
     benchmarks: Vec<Benchmark>,
     /// The berth binary to measure
     #[arg(long, env = "BERTH_BIN")]
@@ -32,13 +33,21 @@ struct Options {
     /// The size of each transfer and download
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
     transfer_mib: u32,
+    /// The simulated hosts of the larger fleet
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(10..=5000))]
+    hosts: u32,
+    /// How many sandboxes the soak goes through
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(soak::MIN_LIFETIMES..))]
+    lifetimes: u32,
 }
 
 #[tokio::main]
 async fn main() -> Result<ExitCode> {
     let options = Options::parse();
+    let mut usual = Benchmark::value_variants().to_vec();
+    usual.retain(|benchmark| !matches!(benchmark, Benchmark::Soak));
     let chosen = match options.benchmarks.as_slice() {
-        [] => Benchmark::value_variants(),
+        [] => usual.as_slice(),
         chosen => chosen,
     };
     let mut report = Report::default();

@@ -3,10 +3,12 @@
 mod bare_runtime;
 mod copy;
 mod create;
+mod fleet;
 mod gateway;
 mod lists;
 mod pause;
 mod rebuild;
+pub mod soak;
 mod transfer;
 
 use std::time::Instant;
@@ -35,6 +37,10 @@ pub enum Benchmark {
     Copy,
     /// The first page of each list with many rows, against a hundredth of them
     Lists,
+    /// The control plane's cost per create with many simulated hosts, against a tenth of them
+    Fleet,
+    /// What is left behind by thousands of sandboxes. It runs only when named
+    Soak,
 }
 
 impl Benchmark {
@@ -46,6 +52,8 @@ impl Benchmark {
             Self::Pause => pause::run(options).await,
             Self::Rebuild => rebuild::run(options).await,
             Self::Lists => lists::run(options).await,
+            Self::Fleet => fleet::run(options).await,
+            Self::Soak => soak::run(options).await,
             Self::Gateway => gateway::run(options).await,
         }
     }

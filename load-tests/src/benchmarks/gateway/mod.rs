@@ -4,13 +4,12 @@
 
 mod namespace;
 mod sink;
-
-use std::net::TcpListener;
+pub mod sites;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
 
-use self::sink::{Certificates, Sink};
+use self::sink::Sink;
+use self::sites::{OPENED_HOST, PLAIN_HOST, Sites};
 use super::MIB;
 use crate::Options;
 use crate::e2b::Sandbox;
@@ -18,8 +17,6 @@ use crate::report::{Figure, Target, median};
 use crate::server::Server;
 
 const ROUNDS: usize = 3;
-const PLAIN_HOST: &str = "plain.bench.test";
-const OPENED_HOST: &str = "opened.bench.test";
 /// The gateway adds this header, and the sink answers with it, which shows that TLS was opened.
 const MARK: &str = "x-bench-mark";
 
@@ -33,31 +30,10 @@ struct Route {
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let mib = options.transfer_mib;
-    let certificates = Certificates::issue(&[PLAIN_HOST, OPENED_HOST])?;
-    let loopback = || TcpListener::bind("127.0.0.1:0");
-    let http = Sink::serve(loopback()?, None, mib)?;
-    let https = Sink::serve(loopback()?, Some(certificates.server.clone()), mib)?;
-    let roots = tempfile::NamedTempFile::new()?;
-    std::fs::write(&roots, &certificates.root_pem)?;
-    let config = format!(
-        r#"scheduler.pool_target = 0
-        [egress]
-        extra_roots = [{roots:?}]
-        [egress.hosts]
-        "{PLAIN_HOST}:80" = "{http}"
-        "{PLAIN_HOST}:443" = "{https}"
-        "{OPENED_HOST}:443" = "{https}""#,
-        roots = roots.path(),
-        http = http.address,
-        https = https.address,
-    );
+    let sites = Sites::serve(mib)?;
+    let config = format!("scheduler.pool_target = 0\n{}", sites.config());
     let server = Server::start(&options.berth, &config).await?;
-    let network = json!({
-        "allowOut": [PLAIN_HOST, OPENED_HOST],
-        "denyOut": ["0.0.0.0/0"],
-        "rules": {OPENED_HOST: [{"transform": {"headers": {MARK: "1"}}}]},
-    });
-    let sandbox = server.e2b.create(Some(network)).await?;
+    let sandbox = server.e2b.create(Some(Sites::network())).await?;
     let direct = Sink::serve(namespace::listen(&server.installation()?)?, None, mib)?;
 
     let route = |label, url, is_intercepted, target: Option<f64>| Route {
