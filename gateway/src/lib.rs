@@ -15,6 +15,7 @@ mod parent;
 pub use authority::{Authority, Intermediate};
 pub use child::confine::drop_privileges;
 pub use child::run_child;
+pub use child::seccomp::SystemCalls;
 pub use config::{EgressConfig, GatewayConfig, UpstreamProxy};
 pub use events::{Answer, EventError, Events, HeldRequest, IdentityToken, Secret, Verdict};
 pub use outbound::{Outbound, OutboundError, Way};

@@ -1,6 +1,5 @@
 //! Gives up everything that carrying traffic does not need, before any of it is read.
 
-use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,12 +12,9 @@ use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{Gid, Uid, getppid, setgroups, setresgid, setresuid};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
 
 use super::Failure;
+use super::seccomp::SystemCalls;
 use crate::channel::USER_VARIABLE;
 
 const WANTED_DESCRIPTORS: u64 = 1 << 20;
@@ -82,34 +78,14 @@ pub fn drop_privileges(user: u32, name: &CStr) -> io::Result<()> {
 
 /// Comes last, once the runtime has made the descriptors that it needs.
 pub fn restrict_system_calls() -> Result<(), Failure> {
-    let argument = |index, comparison, value| {
-        let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
-        SeccompRule::new(vec![condition])
-    };
-    let equals = |index, value| argument(index, SeccompCmpOp::Eq, value);
-    let thread = u64::try_from(libc::CLONE_THREAD)?;
-    let (ipv4, ipv6) = (libc::AF_INET.try_into()?, libc::AF_INET6.try_into()?);
-    let mut rules: BTreeMap<_, _> = SYSTEM_CALLS.iter().map(|call| (*call, vec![])).collect();
-    rules.extend([
-        // Threads but no processes, and no Unix sockets, behind which Postgres and the host agent
-        // listen.
-        (
-            libc::SYS_clone,
-            vec![argument(0, SeccompCmpOp::MaskedEq(thread), thread)?],
-        ),
-        (libc::SYS_socket, vec![equals(0, ipv4)?, equals(0, ipv6)?]),
-        (
-            libc::SYS_ioctl,
-            vec![equals(1, libc::FIONREAD)?, equals(1, libc::FIONBIO)?],
-        ),
-    ]);
-    // With this error the C library falls back from `clone3`, whose flags a filter cannot read.
-    let otherwise = SeccompAction::Errno(libc::ENOSYS.try_into()?);
-    let machine = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(rules, otherwise, SeccompAction::Allow, machine)?;
-    Ok(seccompiler::apply_filter_all_threads(
-        &BpfProgram::try_from(filter)?,
-    )?)
+    // No Unix sockets, behind which Postgres and the host agent listen.
+    let calls = SystemCalls::only(SYSTEM_CALLS)
+        .and_threads()
+        .and_if_equal(libc::SYS_socket, 0, libc::AF_INET.try_into()?)
+        .and_if_equal(libc::SYS_socket, 0, libc::AF_INET6.try_into()?)
+        .and_if_equal(libc::SYS_ioctl, 1, libc::FIONREAD)
+        .and_if_equal(libc::SYS_ioctl, 1, libc::FIONBIO);
+    Ok(calls.enforce()?)
 }
 
 #[expect(unsafe_code, reason = "no safe wrapper for close_range")]

@@ -17,6 +17,7 @@ pub(crate) mod resolver;
 mod restricted;
 mod route;
 mod sandbox;
+pub(crate) mod seccomp;
 mod sniff;
 mod tls;
 mod uplink;

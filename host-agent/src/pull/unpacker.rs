@@ -9,9 +9,9 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::process::{ExitCode, Stdio};
 
+use berth_gateway::SystemCalls;
 use berth_snapshotter::layers;
 use nix::sys::resource::{Resource, setrlimit};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
@@ -103,11 +103,7 @@ fn confine(user_id: u32, max_bytes: u64) -> Result<File, Failure> {
     setrlimit(Resource::RLIMIT_DATA, MAX_MEMORY_BYTES, MAX_MEMORY_BYTES)?;
     setrlimit(Resource::RLIMIT_FSIZE, max_bytes, max_bytes)?;
     let image = io::stdout().as_fd().try_clone_to_owned()?;
-    let allowed = SYSTEM_CALLS.iter().map(|call| (*call, vec![])).collect();
-    let otherwise = SeccompAction::Errno(libc::ENOSYS.try_into()?);
-    let machine = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(allowed, otherwise, SeccompAction::Allow, machine)?;
-    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
+    SystemCalls::only(SYSTEM_CALLS).enforce()?;
     Ok(image.into())
 }
 

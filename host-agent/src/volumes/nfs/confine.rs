@@ -7,19 +7,15 @@
     reason = "no safe wrappers for capset and inherited descriptors"
 )]
 
-use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
+use berth_gateway::SystemCalls;
 use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{Gid, Uid, chroot, fchdir, getppid, setgroups, setresgid, setresuid};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
-};
 
 use super::{Failure, MOUNTS_VARIABLE};
 use crate::volumes::sys::{detached_mount, owned};
@@ -93,31 +89,12 @@ fn become_user() -> Result<(), Failure> {
 }
 
 fn restrict_system_calls() -> Result<(), Failure> {
-    let argument = |index, comparison, value| {
-        let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
-        SeccompRule::new(vec![condition])
-    };
-    let first_argument = |comparison, value| argument(0, comparison, value).map(|rule| vec![rule]);
-    let [copy, flags] = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD]
-        .map(|command| argument(1, SeccompCmpOp::Eq, command.cast_unsigned().into()));
-    let thread = u64::try_from(libc::CLONE_THREAD)?;
-    let mut rules: BTreeMap<_, _> = SYSTEM_CALLS.iter().map(|call| (*call, vec![])).collect();
-    rules.extend([
+    let calls = SystemCalls::only(SYSTEM_CALLS)
+        .and_threads()
         // Its other commands can send signals.
-        (libc::SYS_fcntl, vec![copy?, flags?]),
-        (
-            libc::SYS_clone,
-            first_argument(SeccompCmpOp::MaskedEq(thread), thread)?,
-        ),
+        .and_if_equal(libc::SYS_fcntl, 1, libc::F_DUPFD_CLOEXEC.try_into()?)
+        .and_if_equal(libc::SYS_fcntl, 1, libc::F_GETFD.try_into()?)
         // Negative descriptors stand for the kernel's own filesystems.
-        (
-            libc::SYS_open_by_handle_at,
-            first_argument(SeccompCmpOp::Le, u64::try_from(i32::MAX)?)?,
-        ),
-    ]);
-    // With this error the C library falls back from `clone3`, whose flags a filter cannot read.
-    let otherwise = SeccompAction::Errno(libc::ENOSYS.try_into()?);
-    let machine = std::env::consts::ARCH.try_into()?;
-    let filter = SeccompFilter::new(rules, otherwise, SeccompAction::Allow, machine)?;
-    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+        .and_unless_negative(libc::SYS_open_by_handle_at, 0);
+    Ok(calls.enforce()?)
 }
