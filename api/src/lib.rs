@@ -6,6 +6,8 @@
 mod admission;
 mod body;
 mod e2b;
+#[doc(hidden)]
+pub mod fuzz;
 mod grpc;
 mod guard;
 mod guest;

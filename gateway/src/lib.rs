@@ -14,6 +14,8 @@ mod parent;
 
 pub use authority::{Authority, Intermediate};
 pub use child::confine::drop_privileges;
+#[doc(hidden)]
+pub use child::fuzz;
 pub use child::run_child;
 pub use child::seccomp::SystemCalls;
 pub use config::{EgressConfig, GatewayConfig, UpstreamProxy};

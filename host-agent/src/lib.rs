@@ -10,6 +10,8 @@ mod disk_guard;
 pub mod doctor;
 pub mod driver;
 mod egress;
+#[doc(hidden)]
+pub mod fuzz;
 pub mod guest;
 mod host;
 pub mod image;

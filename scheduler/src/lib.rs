@@ -17,6 +17,8 @@ mod create;
 mod deadline;
 mod error;
 mod fleet;
+#[doc(hidden)]
+pub mod fuzz;
 mod guest;
 mod hosts;
 mod identity;

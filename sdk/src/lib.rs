@@ -25,6 +25,8 @@ mod command;
 mod error;
 mod files;
 mod folder;
+#[doc(hidden)]
+pub mod fuzz;
 mod hosts;
 mod observe;
 mod policy;

@@ -6,6 +6,8 @@
 mod cache;
 mod chunker;
 mod error;
+#[doc(hidden)]
+pub mod fuzz;
 pub mod layers;
 mod manifest;
 mod objects;

@@ -1,7 +1,7 @@
 //! Our REST API. Each module declares its routes once, for the router and for `openapi.json`.
 
 mod approvals;
-mod audit;
+pub(crate) mod audit;
 mod changes;
 mod exec;
 mod extract;

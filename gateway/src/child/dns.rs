@@ -66,12 +66,12 @@ pub async fn serve_tcp(sandbox: &Sandbox, guest: &mut TcpStream) -> io::Result<(
     Ok(())
 }
 
-fn parse(bytes: &[u8]) -> Option<Message> {
+pub(super) fn parse(bytes: &[u8]) -> Option<Message> {
     let message = Message::from_vec(bytes).ok()?;
     (message.metadata.message_type == MessageType::Query).then_some(message)
 }
 
-async fn respond(sandbox: &Sandbox, query: &Message) -> Message {
+pub(super) async fn respond(sandbox: &Sandbox, query: &Message) -> Message {
     let mut response = Message::response(query.metadata.id, query.metadata.op_code);
     response.metadata.recursion_desired = query.metadata.recursion_desired;
     response.metadata.recursion_available = true;

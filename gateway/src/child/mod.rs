@@ -5,6 +5,7 @@ mod connection;
 mod credentials;
 mod destination;
 mod dns;
+pub mod fuzz;
 mod hop;
 mod http;
 mod limits;

@@ -105,7 +105,7 @@ pub async fn through_own(
     Ok(wire)
 }
 
-async fn http_connect(
+pub(super) async fn http_connect(
     wire: &mut Wire,
     authorization: Option<String>,
     target: &Endpoint,
@@ -135,7 +135,7 @@ async fn http_connect(
     }
 }
 
-async fn socks_connect(
+pub(super) async fn socks_connect(
     wire: &mut Wire,
     login: Option<(&str, &str)>,
     target: &Endpoint,

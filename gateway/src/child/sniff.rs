@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use berth_model::policy::Host;
 use rustls::server::Acceptor;
-use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::time::{Instant, timeout_at};
 
 use super::tls::{HTTP_1, HTTP_2};
@@ -32,7 +31,7 @@ pub struct Hello {
 
 /// Reads into `seen` until the protocol is clear. What stays unclear for `patience` is `Other`.
 pub async fn sniff(
-    guest: &mut TcpStream,
+    guest: &mut (impl AsyncRead + Unpin),
     seen: &mut Vec<u8>,
     patience: Duration,
 ) -> io::Result<Opening> {

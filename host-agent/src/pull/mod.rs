@@ -3,9 +3,9 @@
 //! This process speaks to the registry and checks digests. Layers pass through it unread, to a
 //! confined child that writes the image.
 
-mod http;
-mod manifest;
-mod repository;
+pub(crate) mod http;
+pub(crate) mod manifest;
+pub(crate) mod repository;
 mod unpacker;
 
 use std::collections::HashMap;

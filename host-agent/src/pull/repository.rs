@@ -195,7 +195,7 @@ impl Blob {
 }
 
 /// Plain HTTP is for loopback, as with Docker, and for a name that spells out port 80.
-fn url_of(reference: &Reference) -> Option<Url> {
+pub fn url_of(reference: &Reference) -> Option<Url> {
     let (registry, name) = (reference.resolve_registry(), reference.repository());
     let secure = Url::parse(&format!("https://{registry}/v2/{name}/")).ok()?;
     let is_local = match secure.host_str()?.parse().ok()? {

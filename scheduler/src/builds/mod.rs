@@ -3,7 +3,7 @@
 //! A build is a client of ordinary sandboxes, so the team's policy, the gateway and the audit trail
 //! apply to its steps. It lives in one task, under a lease: if that task dies, the build has failed.
 
-mod archive;
+pub(crate) mod archive;
 mod builder;
 mod built_in;
 mod copy;

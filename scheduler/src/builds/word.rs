@@ -40,7 +40,7 @@ impl Word {
         Lexer::new(text, escape, true).word(None, 0)
     }
 
-    pub(super) fn expand(&self, variables: &Pairs) -> Result<String, String> {
+    pub(crate) fn expand(&self, variables: &Pairs) -> Result<String, String> {
         let mut text = String::new();
         for piece in &self.0 {
             match piece {

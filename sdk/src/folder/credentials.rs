@@ -86,7 +86,7 @@ fn either(patterns: &[&str]) -> Regex {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(crate) enum Verdict {
     Send,
     /// Send this in its place.
     Redact(Vec<u8>),
@@ -94,7 +94,7 @@ pub(super) enum Verdict {
 }
 
 /// Why a file is withheld whatever it holds.
-pub(super) fn by_name(path: &str) -> Option<&'static str> {
+pub(crate) fn by_name(path: &str) -> Option<&'static str> {
     let path = path.to_lowercase();
     let (folders, name) = path.rsplit_once('/').unwrap_or(("", &path));
     if folders.ends_with(".docker") && name == "config.json" {
@@ -118,7 +118,7 @@ pub(super) fn by_name(path: &str) -> Option<&'static str> {
 }
 
 /// For a file that its name does not withhold.
-pub(super) fn by_content(path: &str, content: &[u8]) -> Verdict {
+pub(crate) fn by_content(path: &str, content: &[u8]) -> Verdict {
     let name = path.rsplit('/').next().unwrap_or_default().to_lowercase();
     let first_line = content
         .trim_ascii_start()
@@ -173,7 +173,7 @@ fn is_secret(value: &[u8], is_settings: bool) -> bool {
 }
 
 /// A remote's address without whatever could be a credential. `None` for a path on this machine.
-pub(super) fn public_url(address: &str) -> Option<String> {
+pub(crate) fn public_url(address: &str) -> Option<String> {
     let public = match reqwest::Url::parse(address) {
         Ok(mut url) if url.has_host() => {
             url.set_password(None).ok()?;

@@ -4,7 +4,7 @@
 
 mod branch;
 mod copy;
-mod credentials;
+pub(crate) mod credentials;
 mod git;
 mod history;
 mod listing;

@@ -3,11 +3,11 @@
 //! Nothing here takes an API key. The sandbox's access token, or a signature made with it, is the
 //! proof, and every answer counts as guest content.
 
-mod files;
+pub(crate) mod files;
 mod filesystem;
 mod process;
 mod rpc;
-mod signature;
+pub(crate) mod signature;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -21,7 +21,7 @@ const MAX_SEARCHED_SANDBOXES: u32 = 1000;
 const SEARCHES_PER_SECOND: NonZeroU32 = NonZeroU32::new(50).unwrap();
 
 /// What a URL claims to allow, and its proof.
-pub(super) struct Signed {
+pub(crate) struct Signed {
     /// The hash up to where the token goes.
     request: Sha256,
     expiration: Option<i64>,

@@ -3,6 +3,8 @@
 use berth_proto::changes::{BASELINE, COPY, START_REF};
 use berth_proto::guest::Start;
 use bytes::{Buf, Bytes};
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::guest::Guest;
@@ -84,7 +86,14 @@ pub(super) async fn list(
 ) -> Result<Listing> {
     let baseline = format!("../{BASELINE}");
     let argv = [&["bash", "-s", &baseline, START_REF], arguments].concat();
-    let mut output = Output::of(guest, &argv, include_str!("list.sh").into()).await?;
+    let output = Output::of(guest, &argv, include_str!("list.sh").into()).await?;
+    parse_listing(output, chosen).await
+}
+
+pub(super) async fn parse_listing(
+    mut output: Output,
+    chosen: impl Fn(&Change) -> bool,
+) -> Result<Listing> {
     let (mut listing, mut files, mut bytes) = (Listing::default(), 0, 0);
     while let Some(head) = output.until(0).await? {
         if head == b"commit" {
@@ -111,7 +120,7 @@ pub(super) async fn list(
 }
 
 /// Fills in the contents that fit into `budget` bytes together.
-pub(super) async fn read(guest: &Guest, listing: &mut Listing, mut budget: u64) -> Result<()> {
+pub(super) async fn read(guest: &Guest, listing: &mut Listing, budget: u64) -> Result<()> {
     let sides = listing.sides_to_read();
     let objects: String = sides.map(|side| format!("{}\n", side.object)).collect();
     if objects.is_empty() {
@@ -122,7 +131,15 @@ pub(super) async fn read(guest: &Guest, listing: &mut Listing, mut budget: u64) 
         false => "--git-dir=.git".to_owned(),
     };
     let argv = ["git", &repository, "cat-file", "--batch", "--buffer"];
-    let mut output = Output::of(guest, &argv, objects.into()).await?;
+    let output = Output::of(guest, &argv, objects.into()).await?;
+    parse_contents(output, listing, budget).await
+}
+
+pub(super) async fn parse_contents(
+    mut output: Output,
+    listing: &mut Listing,
+    mut budget: u64,
+) -> Result<()> {
     for side in listing.sides_to_read() {
         let head = output.until(b'\n').await?.ok_or_else(malformed)?;
         let head = String::from_utf8_lossy(&head);
@@ -142,14 +159,21 @@ fn malformed() -> ApiError {
 }
 
 /// The standard output of a command in the copy. It ends in an error if the command fails.
-struct Output {
-    running: Running,
+pub(super) struct Output {
+    events: BoxStream<'static, Result<Event>>,
     unread: Bytes,
     stderr: Vec<u8>,
-    _feeding: AbortOnDropHandle<()>,
 }
 
 impl Output {
+    pub fn new(events: BoxStream<'static, Result<Event>>) -> Self {
+        Self {
+            events,
+            unread: Bytes::new(),
+            stderr: Vec::new(),
+        }
+    }
+
     async fn of(guest: &Guest, argv: &[&str], stdin: Bytes) -> Result<Self> {
         let argv = argv.iter().map(|&word| word.to_owned()).collect();
         let start = Start {
@@ -163,18 +187,20 @@ impl Output {
             input.data(stdin).await.ok();
             input.end().await.ok();
         });
-        Ok(Self {
-            running,
-            unread: Bytes::new(),
-            stderr: Vec::new(),
-            _feeding: AbortOnDropHandle::new(feeding),
-        })
+        let state = (running, AbortOnDropHandle::new(feeding));
+        let events = stream::unfold(state, |(mut running, feeding)| async move {
+            Some((running.next().await, (running, feeding)))
+        });
+        Ok(Self::new(events.boxed()))
     }
 
     /// False at the end.
     async fn fill(&mut self) -> Result<bool> {
         while self.unread.is_empty() {
-            match self.running.next().await? {
+            let Some(event) = self.events.next().await else {
+                return Ok(false);
+            };
+            match event? {
                 Event::Stdout(bytes) => self.unread = bytes,
                 Event::Stderr(bytes) => {
                     self.stderr.extend(bytes);

@@ -1,6 +1,7 @@
 //! The changes in a sandbox's copy of a user's folder: showing them, handing them out to be applied,
 //! and recording what came of that. Only the client can write the folder.
 
+pub(crate) mod fuzz;
 mod git;
 mod runs_later;
 pub(crate) mod views;

@@ -19,7 +19,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::export::Format;
-pub(super) use self::export::cell as csv_cell;
+pub(crate) use self::export::cell as csv_cell;
 use super::Page;
 use super::extract::{Auth, Json, Query};
 use crate::public::{Api, Result};

@@ -2,7 +2,7 @@
 
 mod body;
 mod exchange;
-mod headers;
+pub(super) mod headers;
 mod hold;
 mod upstream;
 

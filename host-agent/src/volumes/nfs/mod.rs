@@ -7,9 +7,9 @@
 mod access;
 mod changes;
 mod confine;
-mod node;
+pub(crate) mod node;
 mod queries;
-mod rpc;
+pub(crate) mod rpc;
 
 use std::io;
 use std::net::TcpListener;
@@ -88,7 +88,10 @@ fn serve() -> Result<(), Failure> {
         // Each connection holds one reference.
         if peer.port() < FIRST_OPEN_PORT && Arc::strong_count(&exports) <= MAX_CONNECTIONS {
             let exports = exports.clone();
-            thread::Builder::new().spawn(move || rpc::converse(&exports, stream))?;
+            thread::Builder::new().spawn(move || {
+                stream.set_nodelay(true)?;
+                rpc::converse(&exports, stream)
+            })?;
         }
     }
 }

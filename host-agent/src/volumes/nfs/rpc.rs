@@ -1,7 +1,6 @@
 //! ONC RPC over one connection: bounded records in, one reply for each.
 
 use std::io::{self, Read, Write};
-use std::net::TcpStream;
 
 use nfs3_types::mount::{self, dirpath, fhandle3, mountres3, mountres3_ok, mountstat3};
 use nfs3_types::nfs3::{self, NFS_PROGRAM as Procedure, nfsstat3};
@@ -31,8 +30,7 @@ pub struct Session<'a> {
 }
 
 /// Ends at the first record that is too long or is no call.
-pub fn converse(exports: &Exports, mut stream: TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
+pub fn converse(exports: &Exports, mut stream: impl Read + Write) -> io::Result<()> {
     loop {
         let record = read_record(&mut stream)?;
         let mut arguments = record.as_slice();
@@ -48,7 +46,7 @@ pub fn converse(exports: &Exports, mut stream: TcpStream) -> io::Result<()> {
     }
 }
 
-fn read_record(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+fn read_record(stream: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut record = Vec::new();
     loop {
         let mut header = [0; 4];

@@ -104,7 +104,7 @@ fn compressed(content: impl Stream<Item = Result<Bytes, GuestError>> + Send + 's
 
 /// `None` for a header that is to be ignored: a malformed one, or one with several ranges. An
 /// empty range cannot be satisfied.
-fn byte_range(header: &str, size: u64) -> Option<Range<u64>> {
+pub(crate) fn byte_range(header: &str, size: u64) -> Option<Range<u64>> {
     match header.strip_prefix("bytes=")?.trim().split_once('-')? {
         ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
         (first, "") => Some(first.parse().ok()?..size),

@@ -1,7 +1,7 @@
 //! `/files`: the contents of files, streamed in both directions.
 
-mod download;
-mod multipart;
+pub(crate) mod download;
+pub(crate) mod multipart;
 mod upload;
 
 use axum::extract::FromRequestParts;

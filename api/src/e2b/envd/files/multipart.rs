@@ -15,7 +15,7 @@ use multer::{Field, Multipart};
 /// The most input that may go by without a byte of any file: headers, preamble and other fields.
 const MAX_FRAMING_BYTES: usize = 1 << 20;
 
-pub(super) struct Form {
+pub(crate) struct Form {
     parser: Multipart<'static>,
     feeder: Feeder,
 }
