@@ -171,6 +171,12 @@ pub trait Driver: Send + Sync {
         runtime_version == self.runtime_version()
     }
 
+    /// Makes one more of what a start needs, unless there is enough for `starts`. Gives whether it
+    /// made anything.
+    async fn prepare_ahead(&self, _starts: usize) -> Result<bool, DriverError> {
+        Ok(false)
+    }
+
     /// Starts a machine with an empty writable disk. Its agent may not be listening yet.
     /// A failed start leaves nothing behind.
     async fn boot(

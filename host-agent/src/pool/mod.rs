@@ -28,6 +28,7 @@ const REFILL_DELAY: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// More at once would only make every one of them late.
 const STARTS_PER_CPU: usize = 2;
+const MAX_PREPARED_STARTS: usize = 16;
 
 #[derive(Default)]
 struct Pool {
@@ -44,6 +45,8 @@ pub struct Pools {
     seeds_dir: PathBuf,
     pools: Mutex<HashMap<Origin, Pool>>,
     starts: Semaphore,
+    /// How many may run at once.
+    most_starts: usize,
     to_refill: Notify,
     /// Woken when a level changes.
     changed: Arc<Notify>,
@@ -63,17 +66,19 @@ impl Pools {
         tokio::fs::create_dir_all(&seeds_dir).await?;
         let (base, pool) = (Origin::base(), Pool::default());
         let seed = pool.seed.clone();
-        let cpus = std::thread::available_parallelism()?.get();
+        let most_starts = std::thread::available_parallelism()?.get() * STARTS_PER_CPU;
         let pools = Self {
             machines,
             storage,
             seeds_dir,
             pools: Mutex::new(HashMap::from([(base, pool)])),
-            starts: Semaphore::new(cpus * STARTS_PER_CPU),
+            starts: Semaphore::new(most_starts),
+            most_starts,
             to_refill: Notify::new(),
             changed,
         };
         pools.seed(&base, &seed).await?;
+        while pools.prepare_ahead().await {}
         Ok(pools)
     }
 
@@ -90,14 +95,16 @@ impl Pools {
         }
         let _turn = self.starts.acquire().await;
         let seed = lock(&self.pools).get(origin).map(|pool| pool.seed.clone());
-        match seed.filter(|_| pooled) {
+        let started = match seed.filter(|_| pooled) {
             Some(seed) => {
                 let seed = self.seed(origin, &seed).await?;
-                let instance = seed.restore(&self.machines, Priority::Normal).await?;
-                Ok((instance, StartPath::Restore))
+                let restored = seed.restore(&self.machines, Priority::Normal).await;
+                restored.map(|instance| (instance, StartPath::Restore))
             }
             None => self.storage.start(origin, memory_use, mounts).await,
-        }
+        };
+        self.to_refill.notify_one();
+        started
     }
 
     async fn take_ready(&self, origin: &Origin) -> Option<Instance> {
@@ -149,6 +156,9 @@ impl Pools {
     pub async fn keep_filled(&self, shutdown: &CancellationToken) {
         while !shutdown.is_cancelled() {
             let Some((origin, seed)) = self.emptiest() else {
+                if self.prepare_ahead().await {
+                    continue;
+                }
                 let wanted = timeout(RETRY_PAUSE, self.to_refill.notified());
                 shutdown.run_until_cancelled(wanted).await;
                 sleep(REFILL_DELAY).await;
@@ -162,6 +172,19 @@ impl Pools {
             }
         }
         self.set_targets(HashMap::new());
+    }
+
+    /// Gives whether there may be more to prepare. It yields to starts, for which somebody waits.
+    async fn prepare_ahead(&self) -> bool {
+        if self.starts.available_permits() < self.most_starts {
+            return false;
+        }
+        let starts = self.most_starts.min(MAX_PREPARED_STARTS);
+        let prepared = self.machines.driver.prepare_ahead(starts).await;
+        prepared.unwrap_or_else(|error| {
+            tracing::warn!(%error, "could not prepare for a start");
+            false
+        })
     }
 
     fn emptiest(&self) -> Option<(Origin, Arc<OnceCell<Seed>>)> {

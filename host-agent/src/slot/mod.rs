@@ -6,6 +6,7 @@
 mod firewall;
 mod links;
 mod namespace;
+mod spares;
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ use socket2::{Domain, Socket, Type};
 use crate::driver::{DriverError, IoContext, MachineId, blocking};
 use crate::guest::Link;
 pub use namespace::Namespace;
+pub use spares::Spares;
 
 pub const TAP_NAME: &str = "tap0";
 /// Fixed, because a restored guest remembers both addresses.
@@ -38,13 +40,14 @@ pub struct Slot {
     guest_side: Option<Namespace>,
 }
 
-impl Slot {
-    /// A failure leaves nothing behind.
-    pub async fn create(
-        installation: &str,
-        id: &MachineId,
-        wiring: Wiring,
-    ) -> Result<Self, DriverError> {
+/// A slot that is wired up, and is no machine's yet.
+struct Unnamed {
+    namespace: Namespace,
+    guest_side: Option<Namespace>,
+}
+
+impl Unnamed {
+    async fn make(wiring: Wiring) -> Result<Self, DriverError> {
         let made = blocking(move || Ok((gateway_side()?, guest_side(wiring)?))).await;
         let (namespace, guest_side) = made.context("make a network namespace")?;
         let link = async {
@@ -52,15 +55,32 @@ impl Slot {
             made.context("link the guest to its network namespace")
         };
         tokio::try_join!(firewall::install(&namespace), link)?;
-
-        let path = path_of(installation, id);
-        let named = namespace.publish(&path);
-        named.context(format!("mount {}", path.display()))?;
         Ok(Self {
-            path,
             namespace,
             guest_side,
         })
+    }
+
+    fn name(self, installation: &str, id: &MachineId) -> Result<Slot, DriverError> {
+        let path = path_of(installation, id);
+        let named = self.namespace.publish(&path);
+        named.context(format!("mount {}", path.display()))?;
+        Ok(Slot {
+            path,
+            namespace: self.namespace,
+            guest_side: self.guest_side,
+        })
+    }
+}
+
+impl Slot {
+    /// A failure leaves nothing behind.
+    pub async fn create(
+        installation: &str,
+        id: &MachineId,
+        wiring: Wiring,
+    ) -> Result<Self, DriverError> {
+        Unnamed::make(wiring).await?.name(installation, id)
     }
 
     pub fn open(installation: &str, id: &MachineId) -> Result<Self, DriverError> {

@@ -21,7 +21,7 @@ use super::{
     blocking,
 };
 use crate::cgroup::{Cgroup, Limits};
-use crate::slot::{Slot, Wiring};
+use crate::slot::{Slot, Spares};
 use bundle::Bundle;
 use console::Console;
 use launch::{Launch, Origin};
@@ -38,6 +38,7 @@ const HOST_THREADS_PER_PROCESS: u32 = 4;
 pub struct GvisorDriver {
     context: DriverContext,
     runsc: Runsc,
+    spares: Spares,
 }
 
 impl GvisorDriver {
@@ -48,7 +49,11 @@ impl GvisorDriver {
             return Err(DriverError::Unusable(fix.into()));
         }
         let runsc = Runsc::installed(&context.cache_dir).await?;
-        let driver = Self { context, runsc };
+        let driver = Self {
+            context,
+            runsc,
+            spares: Spares::default(),
+        };
         let trial = MachineId::random();
         driver.cgroup(&trial)?;
         driver.bundle(&trial).check_socket_path()?;
@@ -94,7 +99,8 @@ impl GvisorDriver {
         bundle.fill(spec)?;
         runsc.note_in(bundle.folder())?;
         cgroup.create(&limits(&spec.resources), priority)?;
-        let mut slot = Slot::create(&self.context.installation, &spec.id, Wiring::Veth).await?;
+        let installation = &self.context.installation;
+        let mut slot = self.spares.take(installation, &spec.id).await?;
         let console = Console::new()?;
         let launch = Launch {
             runsc: &runsc,
@@ -136,6 +142,10 @@ impl Driver for GvisorDriver {
 
     fn can_restore(&self, runtime_version: &str) -> bool {
         self.runsc.release(runtime_version).is_some()
+    }
+
+    async fn prepare_ahead(&self, starts: usize) -> Result<bool, DriverError> {
+        self.spares.stock(starts).await
     }
 
     async fn boot(
