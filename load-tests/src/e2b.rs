@@ -1,20 +1,33 @@
 //! The requests that E2B's SDK sends, without the cost of its own interpreter.
 
+use std::collections::HashSet;
+use std::time::Instant;
+
 use anyhow::{Context, Result, bail, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut, BytesMut};
 use reqwest::{Body, Client, Method, RequestBuilder, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
+
+use crate::probe::{Probe, Ran};
 
 const ENVD_PORT: &str = "49983";
+/// Ends what an interrupted run leaves on another's server.
+const LIFETIME_SECONDS: u32 = 1800;
+const FRAME_HEADER_BYTES: usize = 5;
 const LAST_FRAME_FLAG: u8 = 2;
 
 pub struct E2b {
     http: Client,
     url: String,
     key: String,
+    pub template: String,
+    pub sandbox_url: Option<String>,
+    /// Created here and not yet killed.
+    alive: Mutex<HashSet<String>>,
 }
 
 #[derive(Deserialize)]
@@ -22,33 +35,64 @@ pub struct Sandbox {
     #[serde(rename = "sandboxID")]
     pub id: String,
     #[serde(rename = "envdAccessToken")]
-    access_token: String,
+    access_token: Option<String>,
+    domain: Option<String>,
 }
 
 impl E2b {
     pub fn new(url: &str, key: &str) -> Result<Self> {
-        let http = Client::builder().no_proxy().build()?;
-        let (url, key) = (url.to_owned(), key.to_owned());
-        Ok(Self { http, url, key })
+        Ok(Self {
+            http: Client::builder().no_proxy().build()?,
+            url: url.trim_end_matches('/').to_owned(),
+            key: key.to_owned(),
+            template: "base".into(),
+            sandbox_url: None,
+            alive: Mutex::default(),
+        })
     }
 
     pub async fn create(&self, network: Option<Value>) -> Result<Sandbox> {
-        let mut body =
-            json!({"templateID": "base", "timeout": 3600, "metadata": {}, "envVars": {}});
+        self.create_from(&self.template, network).await
+    }
+
+    pub async fn create_from(&self, template: &str, network: Option<Value>) -> Result<Sandbox> {
+        let mut body = json!({"templateID": template, "timeout": LIFETIME_SECONDS});
         if let Some(network) = network {
             body["network"] = network;
         }
         let request = self.control(Method::POST, "/v2/sandboxes").json(&body);
-        Ok(send(request).await?.json().await?)
+        let sandbox: Sandbox = send(request).await?.json().await?;
+        self.alive.lock().await.insert(sandbox.id.clone());
+        Ok(sandbox)
     }
 
     pub async fn kill(&self, sandbox: &Sandbox) -> Result<()> {
-        let path = format!("/sandboxes/{}", sandbox.id);
-        send(self.control(Method::DELETE, &path)).await.map(drop)
+        self.kill_by_id(&sandbox.id).await
+    }
+
+    /// Tries every sandbox that was created here, and gives the first failure.
+    pub async fn kill_all(&self) -> Result<()> {
+        let alive = self.alive.lock().await.clone();
+        let kills = futures::future::join_all(alive.iter().map(|id| self.kill_by_id(id)));
+        kills.await.into_iter().collect()
+    }
+
+    async fn kill_by_id(&self, id: &str) -> Result<()> {
+        send(self.control(Method::DELETE, &format!("/sandboxes/{id}"))).await?;
+        self.alive.lock().await.remove(id);
+        Ok(())
     }
 
     /// Gives the standard output of a command, which must succeed.
     pub async fn run(&self, sandbox: &Sandbox, program: &str, args: &[&str]) -> Result<String> {
+        Ok(self.start(sandbox, program, args).await?.stdout)
+    }
+
+    pub async fn probe(&self, sandbox: &Sandbox, probe: &Probe) -> Result<Ran> {
+        probe.check(self.start(sandbox, probe.program, probe.args).await?)
+    }
+
+    async fn start(&self, sandbox: &Sandbox, program: &str, args: &[&str]) -> Result<Ran> {
         let start = json!({"process": {"cmd": program, "args": args}, "stdin": false}).to_string();
         let mut frame = vec![0];
         frame.put_u32(start.len().try_into()?);
@@ -59,8 +103,10 @@ impl E2b {
             .header("Connect-Protocol-Version", "1")
             .header("Connect-Timeout-Ms", "600000")
             .header("Keepalive-Ping-Interval", "50");
-        let frames = send(request.body(frame)).await?.bytes().await?;
-        output(frames).with_context(|| format!("{program} {args:?}"))
+        let events = send(request.body(frame)).await?;
+        follow(events)
+            .await
+            .with_context(|| format!("run {program}"))
     }
 
     pub async fn upload(&self, sandbox: &Sandbox, path: &str, content: Body) -> Result<()> {
@@ -85,11 +131,20 @@ impl E2b {
     }
 
     fn envd(&self, method: Method, path: &str, sandbox: &Sandbox) -> RequestBuilder {
-        self.http
-            .request(method, format!("{}{path}", self.url))
+        let origin = match (&self.sandbox_url, &sandbox.domain) {
+            (Some(url), _) => url.trim_end_matches('/').to_owned(),
+            (None, Some(domain)) if self.url.starts_with("https:") => {
+                format!("https://{ENVD_PORT}-{}.{domain}", sandbox.id)
+            }
+            (None, _) => self.url.clone(),
+        };
+        let request = (self.http.request(method, origin + path))
             .header("E2b-Sandbox-Id", &sandbox.id)
-            .header("E2b-Sandbox-Port", ENVD_PORT)
-            .header("X-Access-Token", &sandbox.access_token)
+            .header("E2b-Sandbox-Port", ENVD_PORT);
+        match &sandbox.access_token {
+            Some(token) => request.header("X-Access-Token", token),
+            None => request,
+        }
     }
 }
 
@@ -104,24 +159,46 @@ async fn send(request: RequestBuilder) -> Result<Response> {
     Ok(response)
 }
 
-fn output(mut frames: Bytes) -> Result<String> {
+/// Reads a command's events as they come.
+async fn follow(mut events: Response) -> Result<Ran> {
     let (mut stdout, mut stderr) = (Vec::new(), Vec::new());
+    let (mut unread, mut first_output) = (BytesMut::new(), None);
     loop {
-        let (flag, length) = (frames.try_get_u8()?, frames.try_get_u32()? as usize);
-        ensure!(length <= frames.len(), "a frame was cut short");
-        let message: Value = serde_json::from_slice(&frames.split_to(length))?;
+        let Some((flag, message)) = take_frame(&mut unread) else {
+            unread.put(events.chunk().await?.context("the stream was cut")?);
+            continue;
+        };
+        let (now, message) = (Instant::now(), serde_json::from_slice::<Value>(&message)?);
         if flag == LAST_FRAME_FLAG {
             bail!("the command did not end: {message}");
         }
         for (name, kept) in [("stdout", &mut stdout), ("stderr", &mut stderr)] {
             if let Some(data) = message["event"]["data"][name].as_str() {
                 STANDARD.decode_vec(data, kept)?;
+                first_output.get_or_insert(now);
             }
         }
         if let Some(end) = message["event"].get("end") {
             let succeeded = end["exitCode"].as_i64().unwrap_or(0) == 0;
             ensure!(succeeded, "{end}: {}", String::from_utf8_lossy(&stderr));
-            return Ok(String::from_utf8(stdout)?);
+            // Only a connection that was read to its end is used again.
+            events.bytes().await?;
+            return Ok(Ran {
+                stdout: String::from_utf8(stdout)?,
+                first_output: first_output.unwrap_or(now),
+                ended: now,
+            });
         }
     }
+}
+
+/// Gives the flag and the message of the first frame, once all of it is there.
+fn take_frame(unread: &mut BytesMut) -> Option<(u8, BytesMut)> {
+    let mut header = unread.get(..FRAME_HEADER_BYTES)?;
+    let (flag, length) = (header.get_u8(), header.get_u32() as usize);
+    if unread.len() < FRAME_HEADER_BYTES + length {
+        return None;
+    }
+    unread.advance(FRAME_HEADER_BYTES);
+    Some((flag, unread.split_to(length)))
 }

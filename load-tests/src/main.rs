@@ -3,33 +3,41 @@
 
 mod benchmarks;
 mod e2b;
+mod load;
+mod probe;
 mod process_tree;
 mod report;
 mod server;
+mod subject;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
 use crate::benchmarks::{Benchmark, soak};
 use crate::report::Report;
+use crate::server::Berth;
+use crate::subject::Foreign;
 
-/// Runs benchmarks, each against a `berth up` of its own. Needs root.
+/// Runs benchmarks, each against a `berth up` of its own, which needs root.
 #[derive(Parser)]
 struct Options {
     /// Which to run [default: all but soak]
     benchmarks: Vec<Benchmark>,
-    /// The berth binary to measure
-    #[arg(long, env = "BERTH_BIN")]
-    berth: PathBuf,
+    #[command(flatten)]
+    berth: Berth,
     /// Where to write the figures
     #[arg(long, default_value = "bench.json")]
     json: PathBuf,
-    /// How many times each latency is measured
-    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    /// How many times each latency is measured. Slow ones are measured a quarter as often
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     samples: u32,
+    /// The time from one create to the next. Other schedules keep in proportion to it
+    #[arg(long, default_value_t = 700, value_parser = clap::value_parser!(u32).range(1..))]
+    interval_ms: u32,
     /// The size of each transfer and download
     #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
     transfer_mib: u32,
@@ -39,6 +47,18 @@ struct Options {
     /// How many sandboxes the soak goes through
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(soak::MIN_LIFETIMES..))]
     lifetimes: u32,
+    #[command(flatten)]
+    foreign: Foreign,
+}
+
+impl Options {
+    fn interval(&self) -> Duration {
+        Duration::from_millis(self.interval_ms.into())
+    }
+
+    fn few_samples(&self) -> u32 {
+        self.samples.div_ceil(4)
+    }
 }
 
 #[tokio::main]

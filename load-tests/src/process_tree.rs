@@ -21,14 +21,12 @@ impl Process {
         self.read("comm").unwrap_or_default().trim().to_owned()
     }
 
-    /// Zombies included.
+    /// Zombies included. Not every kernel has the file `children`.
     pub fn children(self) -> Vec<Self> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.0));
-        let lists = (threads.into_iter().flatten().flatten())
-            .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
-        let lists = lists.collect::<Vec<_>>().join(" ");
-        let ids = lists.split_whitespace().filter_map(|id| id.parse().ok());
-        ids.map(Self).collect()
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let ids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let is_child = |other: &Self| other.status("PPid").ok() == Some(self.0.into());
+        ids.map(Self).filter(is_child).collect()
     }
 
     /// Its own, and that of the children that it has waited for.

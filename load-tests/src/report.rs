@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::Options;
+use crate::load::Latencies;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -25,6 +26,11 @@ pub struct Figure {
     unit: &'static str,
     target: Option<Target>,
     met: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    histogram: Option<Latencies>,
+    /// Why it was not measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    skipped: Option<&'static str>,
 }
 
 impl Figure {
@@ -35,7 +41,29 @@ impl Figure {
             unit,
             target: None,
             met: None,
+            histogram: None,
+            skipped: None,
         }
+    }
+
+    /// The median, with every sample behind it.
+    pub fn latency(name: impl Into<String>, latencies: &Latencies) -> Self {
+        Self {
+            histogram: Some(latencies.clone()),
+            ..Self::new(name, latencies.median_ms(), "ms")
+        }
+    }
+
+    /// What cannot be measured from outside a server. It neither meets nor misses a target.
+    pub fn skipped(name: impl Into<String>) -> Self {
+        Self {
+            skipped: Some("it needs a Berth of the benchmark's own"),
+            ..Self::new(name, f64::NAN, "")
+        }
+    }
+
+    pub fn with_target_if(self, target: Option<Target>) -> Self {
+        target.into_iter().fold(self, Self::with_target)
     }
 
     pub fn with_target(self, target: Target) -> Self {
@@ -54,11 +82,15 @@ impl Figure {
 
 impl fmt::Display for Figure {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "{:56} {:9.2} {}",
-            self.name, self.value, self.unit
-        )?;
+        write!(formatter, "{:68} ", self.name)?;
+        if let Some(reason) = self.skipped {
+            return write!(formatter, "skipped: {reason}");
+        }
+        write!(formatter, "{:9.2} {}", self.value, self.unit)?;
+        if let Some(latencies) = &self.histogram {
+            let (p99, count) = (latencies.p99_ms(), latencies.count());
+            write!(formatter, "  (p99 {p99:.2}, of {count})")?;
+        }
         let (relation, bound) = match self.target {
             None => return Ok(()),
             Some(Target::AtMost(bound)) => ("at most", bound),
@@ -121,7 +153,12 @@ impl Report {
                 self.outcomes.len()
             ),
         };
-        format!("bench {word}: {met} of {all} targets met{broken}")
+        let figures = self.outcomes.iter().flat_map(|outcome| &outcome.figures);
+        let skipped = match figures.filter(|figure| figure.skipped.is_some()).count() {
+            0 => String::new(),
+            count => format!(", {count} skipped"),
+        };
+        format!("bench {word}: {met} of {all} targets met{skipped}{broken}")
     }
 
     pub fn to_json(&self, options: &Options) -> Result<String> {
@@ -129,6 +166,13 @@ impl Report {
             "version": FORMAT_VERSION,
             "passed": self.passed(),
             "cpus": std::thread::available_parallelism()?,
+            "cpu": system_fact("/proc/cpuinfo", "model name"),
+            "memory": system_fact("/proc/meminfo", "MemTotal"),
+            "kernel": nix::sys::utsname::uname()?.release().to_string_lossy(),
+            "optimised": !cfg!(debug_assertions),
+            "isolation": crate::server::isolation_seen(),
+            "api_url": options.foreign.api_url,
+            "interval_ms": options.interval_ms,
             "samples": options.samples,
             "transfer_mib": options.transfer_mib,
             "benchmarks": self.outcomes,
@@ -147,6 +191,12 @@ impl Report {
             .filter(|outcome| outcome.error.is_some())
             .count()
     }
+}
+
+fn system_fact(file: &str, key: &str) -> Option<String> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let line = text.lines().find(|line| line.starts_with(key))?;
+    Some(line.split_once(':')?.1.trim().to_owned())
 }
 
 /// Not a number if there are no samples, which meets no target.
@@ -186,5 +236,13 @@ mod tests {
             "bench FAILED: 0 of 1 targets met"
         );
         assert!(verdict(Err(anyhow::anyhow!("no server"))).starts_with("bench FAILED"));
+    }
+
+    #[test]
+    fn what_was_skipped_is_counted_and_fails_nothing() {
+        assert_eq!(
+            verdict(Ok(vec![Figure::skipped("ratio")])),
+            "bench passed: 0 of 0 targets met, 1 skipped"
+        );
     }
 }

@@ -1,12 +1,16 @@
 //! A `berth up` in a folder of its own, which is removed with all its sandboxes on drop.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use berth_host_agent::driver::MachineSpec;
+use berth_model::Isolation;
 use berth_sdk::Client;
+use serde::Deserialize;
 use tempfile::TempDir;
 
 use crate::e2b::E2b;
@@ -15,6 +19,34 @@ use crate::e2b::E2b;
 const START_WAIT: Duration = Duration::from_secs(20 * 60);
 const REFILL_WAIT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+static ISOLATION_SEEN: OnceLock<Isolation> = OnceLock::new();
+
+/// The driver that this run's servers chose, if any has been looked at.
+pub fn isolation_seen() -> Option<Isolation> {
+    ISOLATION_SEEN.get().copied()
+}
+
+/// What to start.
+#[derive(clap::Args)]
+pub struct Berth {
+    /// The berth binary to measure
+    #[arg(long = "berth", env = "BERTH_BIN", default_value = "berth")]
+    pub path: PathBuf,
+    /// The driver to measure
+    #[arg(long, default_value = "auto", value_parser = ["auto", "gvisor", "firecracker"])]
+    isolation: String,
+}
+
+/// One of a server's machines, as its host agent recorded it.
+#[derive(Deserialize)]
+pub struct HostedMachine {
+    pub isolation: Isolation,
+    pub spec: MachineSpec,
+    /// `None` while it waits in a pool.
+    #[serde(skip)]
+    pub sandbox: Option<String>,
+}
 
 pub struct Server {
     process: Process,
@@ -33,8 +65,8 @@ struct Process {
 }
 
 impl Server {
-    pub async fn start(binary: &Path, config: &str) -> Result<Self> {
-        let mut process = Process::spawn(binary, config)?;
+    pub async fn start(berth: &Berth, config: &str) -> Result<Self> {
+        let mut process = Process::spawn(berth, config)?;
         let exports = process.exports().await?;
         let variable = |name: &str| {
             let prefix = format!("export {name}=");
@@ -79,6 +111,37 @@ impl Server {
         Ok(id.to_owned())
     }
 
+    /// Only while no machine is being made or removed.
+    pub fn machines(&self) -> Result<Vec<HostedMachine>> {
+        let mut machines = Vec::new();
+        for entry in fs::read_dir(self.data_dir().join("host/machines"))? {
+            let path = entry?.path();
+            if path.extension().is_none_or(|kind| kind != "machine-v1") {
+                continue;
+            }
+            let mut machine: HostedMachine = serde_json::from_slice(&fs::read(&path)?)?;
+            if let Ok(claim) = fs::read(path.with_extension("sandbox-v1")) {
+                let claim: serde_json::Value = serde_json::from_slice(&claim)?;
+                machine.sandbox = claim["id"].as_str().map(str::to_owned);
+            }
+            ISOLATION_SEEN.get_or_init(|| machine.isolation);
+            machines.push(machine);
+        }
+        Ok(machines)
+    }
+
+    pub fn machine_of(&self, sandbox: &str) -> Result<HostedMachine> {
+        let mut machines = self.machines()?.into_iter();
+        let found = machines.find(|machine| machine.sandbox.as_deref() == Some(sandbox));
+        found.with_context(|| format!("the host has no record of {sandbox}"))
+    }
+
+    /// `pool`, `restore` or `boot`.
+    pub async fn started_from(&self, sandbox: &str) -> Result<String> {
+        let sandbox = self.client.get(sandbox).await?;
+        Ok(sandbox.info().started_from.clone().unwrap_or_default())
+    }
+
     pub async fn pools_are_full(&self) -> Result<()> {
         let deadline = Instant::now() + REFILL_WAIT;
         while self
@@ -96,7 +159,8 @@ impl Server {
 }
 
 impl Process {
-    fn spawn(binary: &Path, config: &str) -> Result<Self> {
+    fn spawn(berth: &Berth, config: &str) -> Result<Self> {
+        let binary = &berth.path;
         // Not /tmp, which may be memory, since sandboxes' disks go here.
         let folder = TempDir::with_prefix_in("berth-bench-", "/var/tmp")?;
         let path = |name| folder.path().join(name);
@@ -107,6 +171,7 @@ impl Process {
             .arg(path("data"))
             .arg("--config")
             .arg(path("config.toml"))
+            .env("BERTH_HOST_ISOLATION", &berth.isolation)
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log)

@@ -1,116 +1,126 @@
-//! Create plus a first command from a warm pool, against the same command in a running sandbox.
+//! Create and first output from a warm pool, against the same command in a running sandbox.
 //!
-//! The two are measured in turns, so that a change in the machine's load touches both. The refill
-//! that a create sets off runs during its first command, as it does in use.
+//! Each create sets off a refill and is followed by a kill. The baseline runs late in each interval,
+//! when those are over, so that they do not pad it.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::milliseconds;
-use crate::Options;
-use crate::e2b::Sandbox;
-use crate::report::{Figure, Target, median};
+use crate::e2b::{E2b, Sandbox};
+use crate::load::{Latencies, Schedule};
+use crate::probe::{PROBES, Probe};
+use crate::report::Figure;
 use crate::server::Server;
+use crate::{Options, subject};
 
-/// Lets the server finish clearing away the last sample's sandbox.
-const SETTLE: Duration = Duration::from_millis(200);
+const BASELINE_SHIFT: f64 = 0.85;
 
-struct Case {
-    label: &'static str,
-    program: &'static str,
-    args: &'static [&'static str],
-    stdout: &'static str,
-    target: Option<Target>,
+/// One create and its first command, timed from when the create was due.
+pub struct Turn {
+    pub created: Duration,
+    pub first_output: Duration,
+    /// Unknown for another's server.
+    pub started_from: Option<String>,
 }
 
-const CASES: [Case; 2] = [
-    Case {
-        label: "bash -l -c 'echo hi'",
-        program: "/bin/bash",
-        args: &["-l", "-c", "echo hi"],
-        stdout: "hi\n",
-        target: Some(Target::AtMost(2.0)),
-    },
-    Case {
-        label: "/bin/true",
-        program: "/bin/true",
-        args: &[],
-        stdout: "",
-        target: None,
-    },
-];
+impl Turn {
+    /// Kills the sandbox afterwards.
+    pub async fn take(
+        (e2b, server): (&E2b, Option<&Server>),
+        template: &str,
+        probe: &Probe,
+        due: Instant,
+    ) -> Result<Self> {
+        let sandbox = e2b.create_from(template, None).await?;
+        let created = due.elapsed();
+        let first_output = e2b.probe(&sandbox, probe).await?.first_output - due;
+        let started_from = match server {
+            Some(server) => Some(server.started_from(&sandbox.id).await?),
+            None => None,
+        };
+        e2b.kill(&sandbox).await?;
+        Ok(Self {
+            created,
+            first_output,
+            started_from,
+        })
+    }
+
+    /// The time to the first output of a sandbox that must have been restored on demand.
+    pub async fn restored(
+        server: &Server,
+        template: &str,
+        probe: &Probe,
+        due: Instant,
+    ) -> Result<Duration> {
+        let turn = Self::take((&server.e2b, Some(server)), template, probe, due).await?;
+        let source = turn.started_from.unwrap_or_default();
+        ensure!(source == "restore", "a sandbox started from {source:?}");
+        Ok(turn.first_output)
+    }
+}
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
-    let server = Server::start(&options.berth, "").await?;
-    let running = server.e2b.create(None).await?;
-    let mut figures = Vec::new();
-    for case in &CASES {
-        figures.extend(case.measure(&server, &running, options.samples).await?);
+    subject::measure(options, "", async |e2b, server| {
+        let running = e2b.create(None).await?;
+        let mut figures = Vec::new();
+        for probe in &PROBES {
+            figures.extend(compare(options, (e2b, server), &running, probe).await?);
+        }
+        Ok(figures)
+    })
+    .await
+}
+
+async fn compare(
+    options: &Options,
+    (e2b, server): (&E2b, Option<&Server>),
+    running: &Sandbox,
+    probe: &Probe,
+) -> Result<Vec<Figure>> {
+    // The baseline must not include a first command's cost.
+    e2b.probe(running, probe).await?;
+    if let Some(server) = server {
+        server.pools_are_full().await?;
+    }
+    let count = match probe.has_targets {
+        true => options.samples,
+        false => options.few_samples(),
+    };
+    let schedule = Schedule::every(options.interval(), count);
+    let create = async |due| Turn::take((e2b, server), &e2b.template, probe, due).await;
+    let command = async |due: Instant| Ok(e2b.probe(running, probe).await?.first_output - due);
+    let (turns, alone) = tokio::try_join!(
+        schedule.run(create),
+        schedule.shifted(BASELINE_SHIFT).run(command),
+    )?;
+
+    let alone = Latencies::of(alone)?;
+    let created = Latencies::of(turns.iter().map(|turn| turn.created))?;
+    let both = Latencies::of(turns.iter().map(|turn| turn.first_output))?;
+    let ratio = |name, value, bound| {
+        Figure::new(probe.name(name), value, "x").with_target_if(probe.at_most(bound))
+    };
+    let mut figures = vec![
+        Figure::latency(probe.name("in a running sandbox"), &alone),
+        Figure::latency(probe.name("the create alone"), &created),
+        Figure::latency(probe.name("create and first output"), &both),
+        ratio(
+            "ratio of medians",
+            both.median_ms() / alone.median_ms(),
+            1.5,
+        ),
+        ratio("ratio of p99s", both.p99_ms() / alone.p99_ms(), 3.0),
+    ];
+    if server.is_some() {
+        let missed = |turn: &&Turn| turn.started_from.as_deref() != Some("pool");
+        let misses = turns.iter().filter(missed).count() as f64;
+        figures.push(Figure::new(
+            probe.name("found the pool empty"),
+            misses,
+            "creates",
+        ));
     }
     Ok(figures)
-}
-
-impl Case {
-    async fn measure(
-        &self,
-        server: &Server,
-        running: &Sandbox,
-        samples: u32,
-    ) -> Result<[Figure; 4]> {
-        // The baseline must not include a first command's cost.
-        self.run_in(server, running).await?;
-        let (mut alone, mut create, mut together) = (Vec::new(), Vec::new(), Vec::new());
-        for _ in 0..samples {
-            quiet(server).await?;
-            let start = Instant::now();
-            self.run_in(server, running).await?;
-            alone.push(milliseconds(start));
-
-            quiet(server).await?;
-            let start = Instant::now();
-            let fresh = server.e2b.create(None).await?;
-            create.push(milliseconds(start));
-            self.run_in(server, &fresh).await?;
-            together.push(milliseconds(start));
-
-            let source = server
-                .client
-                .get(&fresh.id)
-                .await?
-                .info()
-                .started_from
-                .clone();
-            ensure!(
-                source.as_deref() == Some("pool"),
-                "a sandbox started from {source:?}"
-            );
-            server.e2b.kill(&fresh).await?;
-        }
-        let [alone, create, together] = [alone, create, together].map(|times| median(&times));
-        let label = self.label;
-        let ratio = Figure::new(format!("{label}: ratio"), together / alone, "x");
-        Ok([
-            Figure::new(format!("{label}: in a running sandbox"), alone, "ms"),
-            Figure::new(format!("{label}: create alone"), create, "ms"),
-            Figure::new(
-                format!("{label}: create plus first command"),
-                together,
-                "ms",
-            ),
-            self.target.into_iter().fold(ratio, Figure::with_target),
-        ])
-    }
-
-    async fn run_in(&self, server: &Server, sandbox: &Sandbox) -> Result<()> {
-        let stdout = server.e2b.run(sandbox, self.program, self.args).await?;
-        ensure!(stdout == self.stdout, "{} printed {stdout:?}", self.label);
-        Ok(())
-    }
-}
-
-/// In this order, because the count of ready sandboxes lags behind a create.
-async fn quiet(server: &Server) -> Result<()> {
-    tokio::time::sleep(SETTLE).await;
-    server.pools_are_full().await
 }

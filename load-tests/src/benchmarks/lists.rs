@@ -2,7 +2,6 @@
 //!
 //! Two installations run side by side and are asked in turn, so that a busy moment slows both.
 
-use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
@@ -12,7 +11,7 @@ use serde_json::Value;
 use super::milliseconds;
 use crate::Options;
 use crate::report::{Figure, Target, median};
-use crate::server::Server;
+use crate::server::{Berth, Server};
 
 const CONFIG: &str = "scheduler.pool_target = 0";
 const SEED: &str = include_str!("lists.sql");
@@ -65,8 +64,8 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
-async fn seeded(binary: &Path, shrink: u32) -> Result<Server> {
-    let server = Server::start(binary, CONFIG).await?;
+async fn seeded(berth: &Berth, shrink: u32) -> Result<Server> {
+    let server = Server::start(berth, CONFIG).await?;
     let script = server.data_dir().join("lists.sql");
     std::fs::write(&script, SEED)?;
     let output = Command::new("psql")

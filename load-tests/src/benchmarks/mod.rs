@@ -1,13 +1,18 @@
 //! The list of benchmarks. To add one, write a module that returns figures and name it here.
 
 mod bare_runtime;
+mod burst;
+mod command;
 mod copy;
 mod create;
 mod fleet;
 mod gateway;
+mod idle;
 mod lists;
+mod numpy;
 mod pause;
 mod rebuild;
+mod restore;
 pub mod soak;
 mod transfer;
 
@@ -20,13 +25,25 @@ use crate::Options;
 use crate::report::Figure;
 
 const MIB: usize = 1 << 20;
+/// Sandboxes share their pages, so their limits may add up to more than a small machine has.
+const NO_POOL: &str = "scheduler.pool_target = 0\nhost.memory_mib = 65536";
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Benchmark {
-    /// Create plus a first command, against that command in a running sandbox
+    /// Create and first output from a warm pool, against that command in a running sandbox
     Create,
-    /// The server's memory during a large upload and download
+    /// The same with an empty pool, against the bare runtime's restore
+    Restore,
+    /// The same for a template with numpy loaded, against the bare runtime's cold start
+    Numpy,
+    /// 20 creates at once, against the bare runtime restoring 20
+    Burst,
+    /// A command through the API, against spawning it inside the guest
+    Command,
+    /// A file each way against plain TCP, and the server's memory meanwhile
     Transfer,
+    /// The memory and CPU of 30 idle sandboxes, against the bare runtime's
+    Idle,
     /// A download through the gateway, against plain TCP
     Gateway,
     /// What a pause stores, its time against the bare runtime's, and the cost of forks
@@ -45,8 +62,16 @@ pub enum Benchmark {
 
 impl Benchmark {
     pub async fn run(self, options: &Options) -> Result<Vec<Figure>> {
+        if options.foreign.api_url.is_some() && !self.runs_on_any_server() {
+            return Ok(vec![Figure::skipped("all of it")]);
+        }
         match self {
             Self::Create => create::run(options).await,
+            Self::Restore => restore::run(options).await,
+            Self::Numpy => numpy::run(options).await,
+            Self::Burst => burst::run(options).await,
+            Self::Command => command::run(options).await,
+            Self::Idle => idle::run(options).await,
             Self::Copy => copy::run(options).await,
             Self::Transfer => transfer::run(options).await,
             Self::Pause => pause::run(options).await,
@@ -56,6 +81,13 @@ impl Benchmark {
             Self::Soak => soak::run(options).await,
             Self::Gateway => gateway::run(options).await,
         }
+    }
+
+    fn runs_on_any_server(self) -> bool {
+        matches!(
+            self,
+            Self::Create | Self::Burst | Self::Command | Self::Transfer
+        )
     }
 
     pub fn name(self) -> String {

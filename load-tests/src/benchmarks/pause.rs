@@ -10,18 +10,18 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use berth_sdk::{Command, Keep, NewSandbox, Sandbox};
 
-use super::{MIB, bare_runtime, milliseconds};
+use super::bare_runtime::BareRuntime;
+use super::{MIB, NO_POOL, milliseconds};
 use crate::Options;
+use crate::probe::LOGIN_SHELL;
 use crate::report::{Figure, Target, median};
 use crate::server::Server;
 
-/// Sandboxes share their pages, so their limits may add up to more than a small machine has.
-const CONFIG: &str = "scheduler.pool_target = 0\nhost.memory_mib = 16384";
 const ROUNDS: usize = 7;
 const FORKS: u32 = 10;
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
-    let server = Server::start(&options.berth, CONFIG).await?;
+    let server = Server::start(&options.berth, NO_POOL).await?;
     let objects = server.data_dir().join("objects");
     let new = NewSandbox {
         timeout_seconds: Some(3600),
@@ -42,7 +42,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         sandbox.resume(Keep::Everything, None).await?;
         cycles.push(milliseconds(start));
     }
-    let bare = median(&bare_runtime::cycles(sandbox.info(), ROUNDS).await?);
+    let bare = median(&bare_cycles(&server, &sandbox).await?);
 
     let (before, start) = (files(&objects.join("manifests"))?, Instant::now());
     let forks = sandbox.fork(FORKS, None).await?;
@@ -81,6 +81,26 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         )
         .with_target(Target::AtMost(1.0)),
     ])
+}
+
+/// The milliseconds of each checkpoint plus restore, until the guest answers.
+async fn bare_cycles(server: &Server, like: &Sandbox) -> Result<Vec<f64>> {
+    let bare = BareRuntime::like(&server.machine_of(like.id())?).await?;
+    let mut machine = bare.boot().await?;
+    machine.run(&LOGIN_SHELL).await?;
+    let mut times = Vec::new();
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
+        let checkpoint = bare.checkpoint(&machine).await?;
+        let saving = milliseconds(start);
+        bare.remove(machine).await?;
+        bare.prepare(1).await?;
+        let start = Instant::now();
+        machine = bare.restore(&checkpoint).await?;
+        machine.answers().await?;
+        times.push(saving + milliseconds(start));
+    }
+    Ok(times)
 }
 
 /// Pauses and resumes. Gives the MiB stored for the sandbox, and for the image that all share.

@@ -39,7 +39,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     ])
 }
 
-async fn build(client: &Client, name: &str, dockerfile: &str) -> Result<f64> {
+pub async fn build(client: &Client, name: &str, dockerfile: &str) -> Result<f64> {
     let new = NewBuild {
         name: name.into(),
         dockerfile: dockerfile.into(),

@@ -93,10 +93,10 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-    let fleet = Simulation::start(&options.berth, options.hosts / SHRINK).await?;
+    let fleet = Simulation::start(&options.berth.path, options.hosts / SHRINK).await?;
     let small = Costs::measure(&fleet, options.hosts / SHRINK).await?;
     fleet.stop().await?;
-    let fleet = Simulation::start(&options.berth, options.hosts).await?;
+    let fleet = Simulation::start(&options.berth.path, options.hosts).await?;
     let large = Costs::measure(&fleet, options.hosts).await?;
     let rate = highest_rate(&fleet).await?;
     fleet.stop().await?;

@@ -1,4 +1,10 @@
-//! How far the memory of `berth up` rises while a large file goes in and comes out again.
+//! A file each way, against plain TCP into the same guest; and how far the memory of `berth up` rises
+//! while a large file goes in and comes out again.
+//!
+//! The baseline touches no file. The same with a file is shown beside it, to tell the cost of the
+//! guest's disk from Berth's own.
+
+mod plain;
 
 use std::fs;
 use std::io;
@@ -10,102 +16,173 @@ use futures::{Stream, TryStreamExt, stream};
 use reqwest::Body;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::MIB;
-use crate::Options;
-use crate::report::{Figure, Target};
+use self::plain::PlainTcp;
+use super::{MIB, NO_POOL};
+use crate::e2b::{E2b, Sandbox};
+use crate::report::{Figure, Target, median};
 use crate::server::Server;
+use crate::{Options, subject};
 
 const PATH: &str = "/home/user/large.bin";
-const TARGET_MIB: f64 = 100.0;
+/// Together they move `--transfer-mib` on each route.
+const ROUNDS: u32 = 5;
+const TARGET_RISE_MIB: f64 = 100.0;
+
+/// One direction's MiB/s, in each round.
+#[derive(Default)]
+struct Speeds {
+    api: Vec<f64>,
+    plain: Vec<f64>,
+    plain_with_file: Vec<f64>,
+}
 
 pub async fn run(options: &Options) -> Result<Vec<Figure>> {
-    let server = Server::start(&options.berth, "[scheduler]\npool_target = 0").await?;
-    let created = server.e2b.create(None).await?;
-    let sandbox = server.client.get(&created.id).await?;
-    let file = File::new(options.transfer_mib);
-    let peak = Peak::reset(server.pid())?;
+    subject::measure(options, NO_POOL, async |e2b, server| {
+        let sandbox = e2b.create(None).await?;
+        let Some(server) = server else {
+            let mut figures = compare(options, e2b, &sandbox, None).await?;
+            figures.push(Figure::skipped("rise of the server's memory"));
+            return Ok(figures);
+        };
+        let peak = Peak::reset(server.pid())?;
+        let plain = PlainTcp::to(server, &sandbox)?;
+        let mut figures = compare(options, e2b, &sandbox, Some(&plain)).await?;
+        figures.extend(through_rest(server, &sandbox, options.transfer_mib).await?);
+        let name = format!(
+            "rise of the server's memory, {} MiB each way",
+            options.transfer_mib
+        );
+        let rise = Figure::new(name, peak.rise_mib()?, "MiB");
+        figures.push(rise.with_target(Target::Under(TARGET_RISE_MIB)));
+        Ok(figures)
+    })
+    .await
+}
 
-    let e2b = &server.e2b;
-    let e2b_upload = e2b.upload(&created, PATH, Body::wrap_stream(file.chunks()));
-    let e2b_download = async {
-        file.check(e2b.download(&created, PATH).await?.bytes_stream())
-            .await
-    };
-    let rest_upload = async {
-        sandbox
-            .upload(PATH, StreamReader::new(file.chunks()), None)
+async fn compare(
+    options: &Options,
+    e2b: &E2b,
+    sandbox: &Sandbox,
+    plain: Option<&PlainTcp<'_>>,
+) -> Result<Vec<Figure>> {
+    let content = Content::new(options.transfer_mib.div_ceil(ROUNDS));
+    let (mut up, mut down) = (Speeds::default(), Speeds::default());
+    for _ in 0..ROUNDS {
+        let start = Instant::now();
+        e2b.upload(sandbox, PATH, Body::wrap_stream(content.chunks()))
             .await?;
-        Ok(())
-    };
-    let rest_download = async {
-        let download = sandbox.download(PATH).await?;
-        file.check(ReaderStream::with_capacity(download, MIB)).await
-    };
-    let mut figures = vec![
-        file.speed("upload through E2B's API", e2b_upload).await?,
-        file.speed("download through E2B's API", e2b_download)
-            .await?,
-    ];
-    sandbox.remove(PATH).await?;
-    let name = format!("rise of the server's memory, {} MiB each way", file.mib);
-    figures.extend([
-        file.speed("upload through the REST API", rest_upload)
-            .await?,
-        file.speed("download through the REST API", rest_download)
-            .await?,
-        Figure::new(name, peak.rise_mib()?, "MiB").with_target(Target::Under(TARGET_MIB)),
-    ]);
+        up.api.push(content.speed_since(start));
+        let start = Instant::now();
+        content
+            .check(e2b.download(sandbox, PATH).await?.bytes_stream())
+            .await?;
+        down.api.push(content.speed_since(start));
+        e2b.run(sandbox, "rm", &[PATH]).await?;
+
+        if let Some(plain) = plain {
+            up.plain.push(plain.upload(&content, None).await?);
+            down.plain.push(plain.download(&content, None).await?);
+            up.plain_with_file
+                .push(plain.upload(&content, Some(PATH)).await?);
+            down.plain_with_file
+                .push(plain.download(&content, Some(PATH)).await?);
+            e2b.run(sandbox, "rm", &[PATH]).await?;
+        }
+    }
+    let mut figures = up.figures("upload");
+    figures.extend(down.figures("download"));
     Ok(figures)
 }
 
-/// One incompressible MiB, repeated.
-struct File {
-    block: Bytes,
-    mib: u32,
-    hash: blake3::Hash,
+impl Speeds {
+    fn figures(&self, direction: &str) -> Vec<Figure> {
+        let name = |what: &str| format!("{direction}: {what}");
+        let speed = |what, speeds: &[f64]| Figure::new(name(what), median(speeds), "MiB/s");
+        let ratio =
+            |what, speeds: &[f64]| Figure::new(name(what), median(&self.api) / median(speeds), "x");
+        let api = speed("through E2B's API", &self.api);
+        if self.plain.is_empty() {
+            return vec![api, Figure::skipped(name("ratio to plain TCP"))];
+        }
+        vec![
+            speed("plain TCP", &self.plain),
+            speed("plain TCP and a file", &self.plain_with_file),
+            api,
+            ratio("ratio to plain TCP", &self.plain).with_target(Target::AtLeast(0.7)),
+            ratio("ratio to plain TCP and a file", &self.plain_with_file),
+        ]
+    }
 }
 
-impl File {
+async fn through_rest(server: &Server, sandbox: &Sandbox, mib: u32) -> Result<[Figure; 2]> {
+    let (sandbox, content) = (server.client.get(&sandbox.id).await?, Content::new(mib));
+    let start = Instant::now();
+    sandbox
+        .upload(PATH, StreamReader::new(content.chunks()), None)
+        .await?;
+    let up = Figure::new(
+        "upload: through the REST API",
+        content.speed_since(start),
+        "MiB/s",
+    );
+    let start = Instant::now();
+    let download = sandbox.download(PATH).await?;
+    content
+        .check(ReaderStream::with_capacity(download, MIB))
+        .await?;
+    let down = Figure::new(
+        "download: through the REST API",
+        content.speed_since(start),
+        "MiB/s",
+    );
+    Ok([up, down])
+}
+
+/// One incompressible MiB, repeated.
+struct Content {
+    block: Bytes,
+    mib: u32,
+}
+
+impl Content {
     fn new(mib: u32) -> Self {
         let mut block = vec![0; MIB];
-        let mut hasher = blake3::Hasher::new();
-        hasher.finalize_xof().fill(&mut block);
-        for _ in 0..mib {
-            hasher.update(&block);
-        }
-        let (block, hash) = (block.into(), hasher.finalize());
-        Self { block, mib, hash }
+        blake3::Hasher::new().finalize_xof().fill(&mut block);
+        let block = block.into();
+        Self { block, mib }
+    }
+
+    fn bytes(&self) -> usize {
+        self.mib as usize * MIB
+    }
+
+    fn speed_since(&self, start: Instant) -> f64 {
+        f64::from(self.mib) / start.elapsed().as_secs_f64()
     }
 
     fn chunks(&self) -> impl Stream<Item = io::Result<Bytes>> + use<> {
         stream::iter(std::iter::repeat_n(self.block.clone(), self.mib as usize).map(Ok))
     }
 
+    /// Compares, since hashing would take a share of the CPUs that the transfer runs on.
     async fn check<E>(&self, chunks: impl Stream<Item = Result<Bytes, E>>) -> Result<()>
     where
         anyhow::Error: From<E>,
     {
-        let mut hasher = blake3::Hasher::new();
-        let mut chunks = std::pin::pin!(chunks);
-        while let Some(chunk) = chunks.try_next().await? {
-            hasher.update(&chunk);
+        let (mut chunks, mut seen) = (std::pin::pin!(chunks), 0);
+        while let Some(mut chunk) = chunks.try_next().await? {
+            while !chunk.is_empty() {
+                let expected = &self.block[seen % MIB..];
+                let piece = chunk.split_to(chunk.len().min(expected.len()));
+                ensure!(
+                    expected.starts_with(&piece),
+                    "the download differs from the upload"
+                );
+                seen += piece.len();
+            }
         }
-        ensure!(
-            hasher.finalize() == self.hash,
-            "the download differs from the upload"
-        );
+        ensure!(seen == self.bytes(), "the download has {seen} bytes");
         Ok(())
-    }
-
-    async fn speed(
-        &self,
-        name: &str,
-        transfer: impl Future<Output = Result<()>>,
-    ) -> Result<Figure> {
-        let start = Instant::now();
-        transfer.await.with_context(|| name.to_owned())?;
-        let speed = f64::from(self.mib) / start.elapsed().as_secs_f64();
-        Ok(Figure::new(name, speed, "MiB/s"))
     }
 }
 
