@@ -60,6 +60,9 @@ async fn adopt(host: &Arc<Host>, leftover: Leftover) -> io::Result<()> {
         patience: host.machines.patience,
         volumes: sandbox.volumes.clone(),
     };
+    if let Some(snapshot) = sandbox.last_pause {
+        host.lease.abandon_pause(snapshot);
+    }
     let owner = Owner::new(host, sandbox, instance.spec.resources, None);
     host.registry.adopt(owner.sandbox());
     host.machines.tasks.spawn(owner.adopt(instance));

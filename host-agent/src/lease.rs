@@ -3,13 +3,16 @@
 //! It counts from when the report was sent, so it has run out here before the control plane, which
 //! counts from when it heard the report, gives anything up.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use berth_model::SnapshotId;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use tonic::Status;
 
+use crate::lock;
 use crate::metrics::LEASE_EXPIRY;
 
 /// A host agent that has just started is called a moment before its first report is answered.
@@ -31,12 +34,31 @@ impl Grant {
 pub struct Lease {
     grant: watch::Sender<Option<Grant>>,
     report_now: Arc<Notify>,
+    abandoned_pauses: Mutex<HashSet<SnapshotId>>,
 }
 
 impl Lease {
     pub fn new(report_now: Arc<Notify>) -> Self {
         let grant = watch::Sender::new(None);
-        Self { grant, report_now }
+        Self {
+            grant,
+            report_now,
+            abandoned_pauses: Mutex::default(),
+        }
+    }
+
+    /// Has the next report rule out that this pause is recorded late, which would undo all that its
+    /// sandbox does from then on. Call it before [`Self::confirmed`].
+    pub fn abandon_pause(&self, snapshot: SnapshotId) {
+        lock(&self.abandoned_pauses).insert(snapshot);
+    }
+
+    pub fn abandoned_pauses(&self) -> HashSet<SnapshotId> {
+        lock(&self.abandoned_pauses).clone()
+    }
+
+    pub fn mark_reported(&self, pauses: &HashSet<SnapshotId>) {
+        lock(&self.abandoned_pauses).retain(|pause| !pauses.contains(pause));
     }
 
     /// For once the orders that came with it have been carried out.

@@ -39,7 +39,7 @@ pub enum MachineError {
         snapshot: SnapshotId,
         reason: String,
     },
-    #[error("its changed files come to over {0} MiB, counting the holes in sparse files")]
+    #[error("its changed files come to over {0} MiB")]
     TooManyChanges(u64),
     #[error("write to the host's disk: {0}")]
     Disk(#[from] io::Error),

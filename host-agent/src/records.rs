@@ -45,6 +45,9 @@ pub struct SandboxRecord {
     pub volumes: Vec<VolumeMount>,
     #[serde(default)]
     pub audit_grant: Vec<u8>,
+    /// The snapshot of the last pause that was begun.
+    #[serde(default)]
+    pub last_pause: Option<SnapshotId>,
 }
 
 /// A record that cannot be read is missing here, so its machine is removed and not adopted.

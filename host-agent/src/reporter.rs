@@ -21,6 +21,7 @@ pub async fn keep_reporting(host: &Host, constant: HostReport, changed: &Notify)
     loop {
         let asked = Instant::now();
         let inventory = host.registry.inventory();
+        let abandoned = host.lease.abandoned_pauses();
         let level = |(origin, count): (Origin, usize)| PoolLevel {
             origin: Some(origin.into()),
             count: count.try_into().unwrap_or(u32::MAX),
@@ -31,6 +32,7 @@ pub async fn keep_reporting(host: &Host, constant: HostReport, changed: &Notify)
             ended: inventory.ended.clone(),
             pools: host.pools.levels().into_iter().map(level).collect(),
             cached: host.storage.recent(),
+            abandoned_pauses: abandoned.iter().map(ToString::to_string).collect(),
             ..constant.clone()
         };
         match host.control.report(report).await {
@@ -40,6 +42,7 @@ pub async fn keep_reporting(host: &Host, constant: HostReport, changed: &Notify)
                 }
                 LAST_REPORT.set_time([], SystemTime::now());
                 host.registry.mark_reported(&inventory.ended);
+                host.lease.mark_reported(&abandoned);
                 let lease_ms = orders.lease_ms;
                 obey(host, orders);
                 host.lease.renew(asked, lease_ms);

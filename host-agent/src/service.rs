@@ -58,6 +58,7 @@ impl host_server::Host for Service {
             root_denied: rules.policy.root_denied(),
             volumes: volumes::parse_mounts(request.volumes)?,
             audit_grant: request.audit_grant.into(),
+            last_pause: None,
         };
         let owner = Owner::new(host, record, origin.resources, Some(rules));
         let sandbox = match host.registry.admit(owner.sandbox())? {

@@ -101,7 +101,7 @@ impl Scheduler {
     ) -> Result<(), Error> {
         self.require(caller, Permission::Sandboxes).await?;
         let (sandbox, caller) = (self.get(caller, id_or_name).await?, caller.clone());
-        self.operation(|scheduler| async move {
+        self.operation(caller.team, |scheduler| async move {
             let stored = scheduler.store_network(&caller, &sandbox, network).await;
             let detail = json!({ "sandbox": sandbox.id });
             scheduler

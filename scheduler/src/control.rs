@@ -99,6 +99,8 @@ impl Scheduler {
         is_local: bool,
     ) -> Result<HostOrders, Error> {
         let facts = facts(host, &report, is_local)?;
+        // Before any row is read, so that the answer covers a pause that is just being recorded.
+        self.abandon_pauses(host, &report.abandoned_pauses).await?;
         let contact = self.hear_host(facts, load(&report), is_local).await?;
         let lease = self.0.config.fleet.map(|terms| terms.lease.as_millis());
         Ok(HostOrders {

@@ -30,7 +30,7 @@ impl Scheduler {
         check(&request)?;
         let (scheduler, caller) = (self.clone(), caller.clone());
         let (reply, outcome) = oneshot::channel();
-        self.spawn(async move {
+        self.spawn(Some(caller.team), async move {
             let name = request.template.as_deref().unwrap_or(BASE);
             let created = match scheduler.template(caller.team, name).await {
                 Ok(template) => scheduler.admit(&caller, &request, &template).await,

@@ -50,7 +50,7 @@ impl Scheduler {
             .allowed_deadline(caller, &sandbox, now() + timeout, change)
             .await?;
         let actor = caller.actor.clone();
-        self.operation(|scheduler| async move {
+        self.operation(sandbox.team, |scheduler| async move {
             let (store, team, id) = (scheduler.store(), sandbox.team, &sandbox.id);
             let _turn = scheduler.0.turns.wait(id).await?;
             let Some(moved) = store.set_deadline(&sandbox, deadline, change).await? else {

@@ -1,5 +1,6 @@
 //! Hearing from hosts, and calling them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use berth_model::placement::{HostFacts, HostLoad};
@@ -10,16 +11,18 @@ use berth_store::{Contact, SeenHost};
 use berth_telemetry::Traced;
 use tonic::transport::Channel;
 
+use crate::carriers::{Carrier, Carriers};
 use crate::{Error, ErrorKind, Scheduler, now};
 
 /// For any call to a host but a start.
 pub(crate) const CALL_WAIT: Duration = Duration::from_secs(30);
 
-/// Two connections, so that transfers which nobody reads cannot hold up a start or a kill.
+/// Apart, so that transfers which nobody reads cannot hold up a start or a kill.
 #[derive(Clone)]
 pub(crate) struct Clients {
+    address: Arc<str>,
     control: HostClient<Traced<Channel>>,
-    pub guests: HostClient<Traced<Channel>>,
+    streams: Carriers,
 }
 
 impl Scheduler {
@@ -78,33 +81,35 @@ impl Scheduler {
         Ok(self.host_clients(id).await?.control)
     }
 
-    pub(crate) async fn host_clients(&self, id: HostId) -> Result<Clients, Error> {
-        let known = || {
-            self.0
-                .fleet
-                .clients(id, |address| self.connect_to(id, address))
+    /// For a call into a guest or a volume.
+    pub(crate) async fn carrier(&self, id: HostId) -> Result<Carrier, Error> {
+        let clients = self.host_clients(id).await?;
+        (clients.streams).take(|| self.connect_to(id, &clients.address))
+    }
+
+    async fn host_clients(&self, id: HostId) -> Result<Clients, Error> {
+        let connect = |address: &str| {
+            Ok(Clients {
+                address: address.into(),
+                control: self.connect_to(id, address)?,
+                streams: Carriers::default(),
+            })
         };
-        if let Some(clients) = known()? {
+        if let Some(clients) = self.0.fleet.clients(id, connect)? {
             return Ok(clients);
         }
         self.refresh_fleet().await?;
-        known()?.ok_or_else(|| Error::internal(format!("the host {id} has no address")))
+        let known = self.0.fleet.clients(id, connect)?;
+        known.ok_or_else(|| Error::internal(format!("the host {id} has no address")))
     }
 
-    fn connect_to(&self, id: HostId, address: &str) -> Result<Clients, Error> {
-        let client = || {
-            let channel = match transport::check_address(address) {
-                Ok(()) => transport::tls_channel(
-                    address,
-                    &self.0.authorities.own,
-                    &Peer::Host(id.to_string()),
-                ),
-                Err(_) => transport::channel(address),
-            };
-            Ok::<_, Error>(HostClient::new(Traced(channel.map_err(Error::internal)?)))
+    fn connect_to(&self, id: HostId, address: &str) -> Result<HostClient<Traced<Channel>>, Error> {
+        let (own, host) = (&self.0.authorities.own, Peer::Host(id.to_string()));
+        let channel = match transport::check_address(address) {
+            Ok(()) => transport::tls_channel(address, own, &host),
+            Err(_) => transport::channel(address),
         };
-        let (control, guests) = (client()?, client()?);
-        Ok(Clients { control, guests })
+        Ok(HostClient::new(Traced(channel.map_err(Error::internal)?)))
     }
 }
 

@@ -3,7 +3,8 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use berth_proto::guest::{Frame, Request};
+use berth_model::SandboxId;
+use berth_proto::guest::{Frame, Request, request::Call};
 use berth_proto::host::{GuestInput, GuestOpen, guest_input::Input};
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt, TryStreamExt};
@@ -11,11 +12,22 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::carriers::Carrier;
 use crate::fleet::{self, CALL_WAIT};
+use crate::tally::Counted;
 use crate::{Error, ErrorKind, Route, Scheduler};
 
 /// Frames that wait for the host before a sender has to.
 const QUEUED_FRAMES: usize = 4;
+/// A host has the same limit, but forgets a call once it has sent all of it, read or not.
+const MAX_OPEN_CALLS: usize = 512;
+
+/// Anybody can connect to a public port, so those connections cannot take the owner's places.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Holder {
+    sandbox: SandboxId,
+    is_tunnel: bool,
+}
 
 /// An open call. Take it apart to send and receive at once.
 pub struct GuestCall {
@@ -39,6 +51,8 @@ impl GuestSender {
 pub struct GuestFrames {
     frames: BoxStream<'static, Result<Frame, Error>>,
     _hang_up: DropGuard,
+    _place: Counted<Holder>,
+    _carrier: Carrier,
 }
 
 impl Stream for GuestFrames {
@@ -62,12 +76,28 @@ impl Scheduler {
         .await
     }
 
+    fn take_place(&self, route: &Route, request: &Request) -> Result<Counted<Holder>, Error> {
+        let is_tunnel = matches!(request.call, Some(Call::Dial(_)));
+        let sandbox = route.sandbox.clone();
+        let holder = Holder { sandbox, is_tunnel };
+        let place = (self.0.guest_calls).add_if(holder, |own, _| own < MAX_OPEN_CALLS);
+        place.ok_or_else(|| {
+            let what = match is_tunnel {
+                true => "connections to its ports",
+                false => "calls",
+            };
+            let message = format!("the sandbox already has {MAX_OPEN_CALLS} open {what}");
+            Error::new(ErrorKind::Unavailable, message)
+        })
+    }
+
     async fn open_guest(
         &self,
         route: Route,
         actor: &str,
         request: Request,
     ) -> Result<GuestCall, Error> {
+        let _place = self.take_place(&route, &request)?;
         let open = Input::Open(GuestOpen {
             sandbox: Some(fleet::reference(&route.sandbox, route.generation)),
             actor: actor.to_owned(),
@@ -82,7 +112,8 @@ impl Scheduler {
             .take_until(hung_up.cancelled_owned())
             .map(|input| GuestInput { input: Some(input) });
 
-        let mut host = self.host_clients(route.host).await?.guests;
+        let _carrier = self.carrier(route.host).await?;
+        let mut host = _carrier.client();
         let answer = fleet::within(CALL_WAIT, host.guest(input)).await?;
         let scheduler = self.clone();
         let frames = answer.or_else(move |status| {
@@ -100,6 +131,8 @@ impl Scheduler {
             frames: GuestFrames {
                 frames: frames.fuse().boxed(),
                 _hang_up,
+                _place,
+                _carrier,
             },
         })
     }

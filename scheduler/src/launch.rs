@@ -145,7 +145,9 @@ impl Scheduler {
             was_asked = false;
             tried.push(sandbox.host);
             let placement = self.place(&sandbox, &tried).await.ok();
-            let hopeless = matches!(error.kind, ErrorKind::Invalid | ErrorKind::Denied);
+            // A fork acts at once too. It is given up, so that its ID never runs on two hosts.
+            let hopeless = matches!(error.kind, ErrorKind::Invalid | ErrorKind::Denied)
+                || (may_run && memory == MemoryUse::Required);
             if hopeless || placement.is_none() || tried.len() >= MAX_PLACEMENTS as usize {
                 break error;
             }
@@ -233,10 +235,12 @@ impl Scheduler {
         };
         let mut host = self.host_client(sandbox.host).await?;
         let mut host_said = HostSaid::Nothing;
+        let mut is_damaged = false;
         let call = async {
-            host.start(request)
-                .await
-                .inspect_err(|status| host_said = what_host_said(status))
+            host.start(request).await.inspect_err(|status| {
+                host_said = what_host_said(status);
+                is_damaged = status.code() == tonic::Code::DataLoss;
+            })
         };
         let answer = fleet::within(START_WAIT, call)
             .await
@@ -244,10 +248,8 @@ impl Scheduler {
                 error: start_failure(error, memory),
                 host_said,
             });
-        // A damaged snapshot is such an error, and later pauses must not build on its chunks.
-        if let (Err(failure), Some(snapshot)) = (&answer, sandbox.snapshot)
-            && failure.error.kind == ErrorKind::Internal
-        {
+        // Later pauses must not build on its chunks.
+        if let Some(snapshot) = sandbox.snapshot.filter(|_| is_damaged) {
             let distrusted = self.store().distrust_chunks(snapshot).await;
             distrusted.map_err(|error| Failure {
                 error: error.into(),

@@ -11,6 +11,7 @@ mod audit;
 mod auth;
 pub mod builds;
 mod cache;
+mod carriers;
 mod changes;
 mod control;
 mod create;
@@ -36,6 +37,7 @@ mod routes;
 mod rules;
 mod secrets;
 mod snapshots;
+mod tally;
 mod templates;
 mod tenancy;
 mod turns;
@@ -49,7 +51,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use berth_model::{SandboxId, SnapshotId};
+use berth_model::{SandboxId, SnapshotId, TeamId};
 use berth_proto::host::PoolLevel;
 use berth_store::Store;
 use chrono::{DateTime, SubsecRound, Utc};
@@ -109,7 +111,9 @@ struct Shared {
     reports: control::Reports,
     rates: quotas::Rates,
     courier: webhooks::Courier,
-    operations: Arc<Semaphore>,
+    /// By team. Repairs count as a team of their own.
+    operations: tally::Tally<Option<TeamId>>,
+    guest_calls: tally::Tally<guest::Holder>,
     anonymous_lookups: Semaphore,
 }
 
@@ -142,7 +146,8 @@ impl Scheduler {
             reports: control::Reports::default(),
             rates: quotas::Rates::default(),
             courier: webhooks::Courier::new(config.webhook_guard.clone())?,
-            operations: Arc::new(Semaphore::new(MAX_OPERATIONS)),
+            operations: tally::Tally::new(),
+            guest_calls: tally::Tally::new(),
             anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
             store,
             config,
@@ -163,12 +168,12 @@ impl Scheduler {
     }
 
     /// Runs an operation in a task of its own, so that a caller who hangs up cannot cut it short.
-    async fn operation<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T, Error>
+    async fn operation<T, F>(&self, team: TeamId, work: impl FnOnce(Self) -> F) -> Result<T, Error>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, Error>> + Send + 'static,
     {
-        let task = self.spawn(work(self.clone()))?;
+        let task = self.spawn(Some(team), work(self.clone()))?;
         task.await.map_err(Error::internal)?
     }
 
@@ -184,12 +189,14 @@ impl Scheduler {
         Ok(turn)
     }
 
-    fn spawn<F>(&self, work: F) -> Result<JoinHandle<F::Output>, Error>
+    /// A team gets no more operations than then stay free, so there is room for the next team.
+    fn spawn<F>(&self, team: Option<TeamId>, work: F) -> Result<JoinHandle<F::Output>, Error>
     where
         F: Future<Output: Send + 'static> + Send + 'static,
     {
-        let permit = self.0.operations.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("{MAX_OPERATIONS} operations are under way; try again");
+        let has_room = |own, total| own + total < MAX_OPERATIONS;
+        let permit = self.0.operations.add_if(team, has_room).ok_or_else(|| {
+            let message = "too many of the team's operations are under way; try again";
             Error::new(ErrorKind::Unavailable, message)
         })?;
         Ok(tokio::spawn(berth_telemetry::carry(async move {

@@ -19,8 +19,10 @@ impl Scheduler {
             actor: Some(caller.actor.clone()),
             ..ending(EndCause::Killed, reason)
         };
-        self.operation(|scheduler| async move { scheduler.end(sandbox, &change).await })
-            .await
+        self.operation(sandbox.team, |scheduler| async move {
+            scheduler.end(sandbox, &change).await
+        })
+        .await
     }
 
     /// Ends the sandboxes that a shutdown paused, in place of resuming them.
@@ -90,10 +92,14 @@ impl Scheduler {
                 }
                 return Ok(changed);
             }
-            let id = sandbox.id;
+            let (id, before) = (sandbox.id, sandbox.lifecycle);
             let reloaded = self.store().sandbox(sandbox.team, &id).await?;
             let discarded = || Error::new(ErrorKind::Gone, format!("sandbox {id} never started"));
             sandbox = reloaded.ok_or_else(discarded)?;
+            if sandbox.lifecycle == before && change.snapshot.is_some() {
+                let message = "the pause took too long, and the sandbox has run on; try again";
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
         }
     }
 

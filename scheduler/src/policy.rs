@@ -86,7 +86,7 @@ impl Scheduler {
         self.record_refusal(caller, "policy.apply", json!({}), allowed)
             .await?;
         let caller = caller.clone();
-        self.operation(|scheduler| async move {
+        self.operation(caller.team, |scheduler| async move {
             let (policy, parsed) = scheduler.store_policy(&caller, &change).await?;
             scheduler
                 .push_team_policy(caller.team, &parsed.sandbox)

@@ -142,7 +142,7 @@ impl Scheduler {
             return;
         }
         let scheduler = self.clone();
-        let repair = self.spawn(async move {
+        let repair = self.spawn(None, async move {
             if let Err(error) = scheduler.repair(team, &doubt).await {
                 let (sandbox, _, difference) = doubt;
                 tracing::warn!(%sandbox, ?difference, %error, "cannot repair a sandbox");

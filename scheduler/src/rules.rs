@@ -121,7 +121,7 @@ impl Scheduler {
         let all_current = behind.is_empty();
         for (id, _) in behind {
             let scheduler = self.clone();
-            let repair = self.spawn(async move {
+            let repair = self.spawn(None, async move {
                 if let Ok(Some(_turn)) = scheduler.0.turns.take_if_free(&id).await {
                     scheduler.push_or_log(&id).await;
                 }

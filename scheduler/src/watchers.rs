@@ -20,7 +20,7 @@ impl Scheduler {
                 actor: actor.to_owned(),
                 request: Some(request.clone()),
             };
-            let mut host = self.host_clients(route.host).await?.guests;
+            let mut host = self.carrier(route.host).await?.client();
             fleet::within(CALL_WAIT, host.create_watcher(open)).await
         })
         .await
@@ -39,7 +39,7 @@ impl Scheduler {
                 watcher: watcher.to_owned(),
                 remove,
             };
-            let mut host = self.host_clients(route.host).await?.guests;
+            let mut host = self.carrier(route.host).await?.client();
             fleet::within(CALL_WAIT, host.poll_watcher(request)).await
         })
         .await

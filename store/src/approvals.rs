@@ -7,11 +7,11 @@ use berth_model::audit::{Event, SYSTEM};
 use berth_model::{SandboxId, TeamId};
 use chrono::{DateTime, Utc};
 use serde_json::{Value, json};
-use sqlx::PgConnection;
 use sqlx::types::Json;
 use uuid::Uuid;
 
 use crate::audit::record;
+use crate::database::Connection;
 use crate::error::parse;
 use crate::{Store, StoreError};
 
@@ -105,7 +105,7 @@ pub fn approval_event(approval: &Approval) -> Event {
 }
 
 async fn record_each(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     rows: Vec<ApprovalRow>,
 ) -> Result<Vec<Approval>, StoreError> {
     let approvals = all(rows)?;

@@ -3,9 +3,10 @@
 use berth_model::audit::Event;
 use berth_model::{Caller, CredentialHash, CredentialKind, Permissions, Role, TeamId};
 use chrono::{DateTime, Utc};
-use sqlx::{PgConnection, PgExecutor};
+use sqlx::PgExecutor;
 
 use crate::audit::record;
+use crate::database::Connection;
 use crate::error::parse;
 use crate::keys::scopes;
 use crate::{Store, StoreError};
@@ -261,7 +262,7 @@ async fn insert_token(
     Ok(())
 }
 
-async fn delete_tokens_of(connection: &mut PgConnection, person: &str) -> Result<(), StoreError> {
+async fn delete_tokens_of(connection: &mut Connection, person: &str) -> Result<(), StoreError> {
     // Codes go first: this waits for one that is being exchanged, whose token then goes too.
     let codes = sqlx::query!("DELETE FROM sign_in_codes WHERE person = $1", person);
     codes.execute(&mut *connection).await?;

@@ -29,8 +29,8 @@ impl StoreError {
 
     /// Whether the same call may work later.
     pub fn is_transient(&self) -> bool {
-        // Connection failures, rollbacks, exhausted resources and shutdowns.
-        const TRANSIENT_CLASSES: [&str; 4] = ["08", "40", "53", "57"];
+        // Connection failures, transactions left idle, rollbacks, exhausted resources and shutdowns.
+        const TRANSIENT_CLASSES: [&str; 5] = ["08", "25P03", "40", "53", "57"];
         match self {
             Self::Postgres(sqlx::Error::Database(error)) => error.code().is_some_and(|code| {
                 TRANSIENT_CLASSES

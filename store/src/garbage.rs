@@ -3,6 +3,8 @@
 //! Rows go first, under their foreign keys, and objects after. So a crash can leave an object for
 //! the next round, but never a row without its object.
 
+use std::time::Duration;
+
 use berth_model::{SnapshotId, TeamId};
 
 use crate::error::number;
@@ -11,6 +13,9 @@ use crate::{Store, StoreError};
 /// Two collectors could each see the other's pin on a chunk, and both leave it for good.
 /// A backup holds it too.
 pub(crate) const COLLECTOR_LOCK: i64 = 0x6265_7274_685f_6763;
+
+/// Far longer than an upload can still be under way after its chunk was last pinned.
+const DELETE_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug)]
 pub struct DeadChunk {
@@ -49,8 +54,10 @@ impl Store {
                      AND NOT EXISTS (SELECT FROM chunk_pins WHERE chunk = serial)
                  RETURNING serial, scope, hash
              ), noted AS (INSERT INTO dead_chunks SELECT * FROM freed),
-             removed AS (DELETE FROM snapshots WHERE id = $1)
-             INSERT INTO dead_manifests VALUES ($1) ON CONFLICT DO NOTHING",
+             removed AS (DELETE FROM snapshots WHERE id = $1 RETURNING team, ready)
+             -- A built-in image is stored again under the same name.
+             INSERT INTO dead_manifests (snapshot, again)
+             SELECT $1, team IS NOT NULL AND NOT ready FROM removed ON CONFLICT DO NOTHING",
             id,
             &serials,
         );
@@ -61,7 +68,7 @@ impl Store {
 
     pub async fn dead_manifests(&self, limit: u32) -> Result<Vec<SnapshotId>, StoreError> {
         let ids = sqlx::query_scalar!(
-            "SELECT snapshot FROM dead_manifests LIMIT $1",
+            "SELECT snapshot FROM dead_manifests WHERE due_at <= now() LIMIT $1",
             i64::from(limit)
         );
         Ok(ids
@@ -74,7 +81,7 @@ impl Store {
 
     pub async fn dead_chunks(&self, limit: u32) -> Result<Vec<DeadChunk>, StoreError> {
         let rows = sqlx::query!(
-            "SELECT serial, scope, hash FROM dead_chunks LIMIT $1",
+            "SELECT serial, scope, hash FROM dead_chunks WHERE due_at <= now() LIMIT $1",
             i64::from(limit)
         );
         let rows = rows.fetch_all(&self.db).await?.into_iter();
@@ -88,7 +95,8 @@ impl Store {
         .collect()
     }
 
-    /// For objects that the store has deleted.
+    /// For objects that the store has deleted. Those that a late upload could bring back fall due
+    /// once more.
     pub async fn forget_dead(
         &self,
         manifests: &[SnapshotId],
@@ -97,10 +105,19 @@ impl Store {
         let manifests: Vec<_> = manifests.iter().map(|id| id.0).collect();
         let serials = chunks.iter().map(|chunk| number(chunk.serial));
         let forget = sqlx::query!(
-            "WITH manifests AS (DELETE FROM dead_manifests WHERE snapshot = ANY($1))
-             DELETE FROM dead_chunks WHERE serial = ANY($2)",
+            "WITH later_manifests AS (
+                 UPDATE dead_manifests SET again = false, due_at = now() + make_interval(secs => $3)
+                 WHERE snapshot = ANY($1) AND again
+             ), later_chunks AS (
+                 UPDATE dead_chunks SET again = false, due_at = now() + make_interval(secs => $3)
+                 WHERE serial = ANY($2) AND again
+             ), manifests AS (
+                 DELETE FROM dead_manifests WHERE snapshot = ANY($1) AND NOT again AND due_at <= now()
+             )
+             DELETE FROM dead_chunks WHERE serial = ANY($2) AND NOT again AND due_at <= now()",
             &manifests,
             &serials.collect::<Result<Vec<i64>, _>>()?,
+            DELETE_AGAIN_AFTER.as_secs_f64(),
         );
         forget.execute(&self.db).await?;
         Ok(())

@@ -3,9 +3,9 @@
 use berth_model::audit::Event;
 use berth_model::tenancy::{Key, KeyId};
 use berth_model::{CredentialHash, Permission, TeamId};
-use sqlx::PgConnection;
 
 use crate::audit::record;
+use crate::database::Connection;
 use crate::error::parse;
 use crate::{Store, StoreError};
 
@@ -108,7 +108,7 @@ impl Store {
 }
 
 async fn insert_key(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     team: TeamId,
     key: &Key,
     hash: CredentialHash,

@@ -9,6 +9,7 @@ pub mod backup;
 mod builds;
 mod census;
 mod credentials;
+mod database;
 mod error;
 mod garbage;
 mod hints;
@@ -35,10 +36,8 @@ mod wakeups;
 mod webhooks;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{Connection, PgPool};
+use sqlx::Connection;
 
 pub use approvals::approval_event;
 pub use builds::{
@@ -65,16 +64,10 @@ pub use wakeups::Wakeup;
 
 static MIGRATIONS: sqlx::migrate::Migrator = sqlx::migrate!("../migrations");
 
-const MAX_CONNECTIONS: u32 = 16;
-const CONNECTION_WAIT: Duration = Duration::from_secs(5);
-const STATEMENT_WAIT: &str = "30s";
-/// A connection that has been idle for longer is tested before use.
-const TRUSTED_IDLE: Duration = Duration::from_secs(1);
-
 /// Cheap to clone.
 #[derive(Clone)]
 pub struct Store {
-    db: PgPool,
+    db: database::Database,
     hints: Arc<hints::Hints>,
     lanes: Arc<quotas::Lanes>,
     wakeups: Arc<wakeups::Wakeups>,
@@ -87,21 +80,7 @@ impl Store {
         redis_url: &str,
         namespace: &str,
     ) -> Result<Self, StoreError> {
-        let options: PgConnectOptions = postgres_url.parse()?;
-        let db = PgPoolOptions::new()
-            .max_connections(MAX_CONNECTIONS)
-            .acquire_timeout(CONNECTION_WAIT)
-            .test_before_acquire(false)
-            .before_acquire(|connection, use_of| {
-                Box::pin(async move {
-                    if use_of.idle_for > TRUSTED_IDLE {
-                        connection.ping().await?;
-                    }
-                    Ok(true)
-                })
-            })
-            .connect_with(options.options([("statement_timeout", STATEMENT_WAIT)]))
-            .await?;
+        let db = database::Database::connect(postgres_url).await?;
         let redis = redis::Client::open(redis_url)?;
         let hints = Arc::new(hints::Hints::new(redis.clone(), namespace)?);
         let wakeups = Arc::new(wakeups::Wakeups::listen(redis, hints.key("wakeups")));
@@ -115,7 +94,7 @@ impl Store {
     }
 
     pub async fn migrate(&self) -> Result<(), StoreError> {
-        let mut connection = self.db.acquire().await?.detach();
+        let mut connection = self.db.unbounded().await?;
         sqlx::query!("SET statement_timeout = 0")
             .execute(&mut connection)
             .await?;
@@ -146,6 +125,6 @@ impl Store {
 
     /// Whether Postgres answers.
     pub async fn ping(&self) -> Result<(), StoreError> {
-        Ok(self.db.acquire().await?.ping().await?)
+        Ok(self.db.ping().await?)
     }
 }

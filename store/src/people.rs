@@ -3,9 +3,9 @@
 use berth_model::audit::Event;
 use berth_model::tenancy::{Member, Operator, Source};
 use berth_model::{Role, TeamId};
-use sqlx::PgConnection;
 
 use crate::audit::record;
+use crate::database::Connection;
 use crate::error::parse;
 use crate::{Store, StoreError};
 
@@ -26,7 +26,7 @@ pub enum RightChange {
 
 /// Drops those of `people` who have no right left, and with them their tokens.
 pub(crate) async fn forget_unattached(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     people: &[String],
 ) -> Result<(), StoreError> {
     let delete = sqlx::query!(
@@ -39,7 +39,7 @@ pub(crate) async fn forget_unattached(
 }
 
 /// Also locks the person's row, so that changes to one person take turns.
-async fn ensure_person(connection: &mut PgConnection, name: &str) -> Result<(), StoreError> {
+async fn ensure_person(connection: &mut Connection, name: &str) -> Result<(), StoreError> {
     let insert = sqlx::query!(
         "INSERT INTO people (name) VALUES ($1) ON CONFLICT (name) DO UPDATE SET name = excluded.name",
         name,
@@ -231,7 +231,7 @@ impl Store {
 }
 
 async fn replace_roles(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     person: &str,
     roles: &[(String, Role)],
 ) -> Result<Vec<RightChange>, StoreError> {

@@ -5,8 +5,9 @@ use berth_model::audit::Event;
 use berth_model::quota::{InUse, Quota};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use crate::database::CONNECTION_WAIT;
 use crate::error::number;
-use crate::{CONNECTION_WAIT, Store, StoreError, audit};
+use crate::{Store, StoreError, audit};
 
 /// A count lasts for a second from its first request.
 const COUNT_SCRIPT: &str = "local count = redis.call('INCR', KEYS[1])

@@ -5,9 +5,9 @@
 
 use berth_model::audit::Event;
 use berth_model::{HostId, Sandbox, SandboxId, TeamId};
-use sqlx::PgConnection;
 
 use crate::audit::record;
+use crate::database::Connection;
 use crate::error::{number, parse};
 use crate::{Store, StoreError};
 
@@ -41,7 +41,7 @@ pub struct StoredAccess {
 
 /// Marks the rules of all the team's sandboxes as old. It also makes the team's changes take turns.
 pub(crate) async fn outdate_rules(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     team: TeamId,
 ) -> Result<(), StoreError> {
     sqlx::query!(

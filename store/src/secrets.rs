@@ -4,11 +4,12 @@ use berth_model::audit::Event;
 use berth_model::{Pairs, Secret, SecretId, TeamId, secret};
 use chrono::{DateTime, Utc};
 use serde_json::Value;
+use sqlx::PgExecutor;
 use sqlx::types::Json;
-use sqlx::{PgExecutor, Postgres, Transaction};
 use uuid::Uuid;
 
 use crate::audit::record;
+use crate::database::Transaction;
 use crate::error::number;
 use crate::rules::outdate_rules;
 use crate::{Store, StoreError};
@@ -138,7 +139,7 @@ impl Store {
 
 /// Dropping it changes nothing.
 pub struct SecretEdit {
-    transaction: Transaction<'static, Postgres>,
+    transaction: Transaction,
     team: TeamId,
 }
 

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use berth_model::{SnapshotId, TeamId};
+use berth_model::{HostId, SnapshotId, TeamId};
 use uuid::Uuid;
 
 use crate::error::number;
@@ -187,6 +187,19 @@ impl Store {
             id.0,
         );
         distrust.execute(&self.db).await?;
+        Ok(())
+    }
+
+    /// Once this returns, each of these pauses has either been recorded or never will be.
+    pub async fn abandon_pauses(&self, host: HostId, ids: &[SnapshotId]) -> Result<(), StoreError> {
+        let ids: Vec<_> = ids.iter().map(|id| id.0).collect();
+        let abandon = sqlx::query!(
+            "UPDATE snapshots SET abandoned = true, kept_until = now()
+             WHERE writer = $1 AND id = ANY($2)",
+            host.0,
+            &ids,
+        );
+        abandon.execute(&self.db).await?;
         Ok(())
     }
 

@@ -52,6 +52,7 @@ pub struct Change {
     pub delay: TimeDelta,
     /// Replaces the start and the deadline.
     pub run: Option<Range<DateTime<Utc>>>,
+    /// What it is paused into.
     pub snapshot: Option<SnapshotId>,
     /// Recorded with the change, unless that is an end.
     pub event: Option<Event>,
@@ -147,7 +148,8 @@ impl Store {
         })
     }
 
-    /// Every change of lifecycle passes here. Gives `None` if another came first.
+    /// Every change of lifecycle passes here. Gives `None` if another came first, or if the
+    /// pause has been abandoned.
     pub async fn transition(
         &self,
         sandbox: &Sandbox,
@@ -175,7 +177,9 @@ impl Store {
                  env = CASE WHEN $16 THEN '{}' ELSE env END,
                  access = CASE WHEN $16 THEN NULL ELSE access END
              WHERE team = $1 AND id = $2 AND wanted = $3 AND observed = $4 AND generation = $5
-                 AND commit_durably($17)
+                 AND commit_durably($17) AND ($21::uuid IS NULL OR EXISTS (
+                     SELECT FROM snapshots WHERE id = $21 AND NOT abandoned FOR SHARE
+                 ))
              RETURNING *), recorded AS (
                  INSERT INTO audit_inbox (team, event)
                  SELECT team, $18 FROM changed WHERE $18::text IS NOT NULL

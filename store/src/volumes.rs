@@ -210,13 +210,47 @@ impl Store {
         Ok(claimed.into_iter().map(VolumeId).collect())
     }
 
-    /// Across teams, once its image is gone.
+    /// Across teams, once its image is gone. Every host is asked again later.
     pub async fn forget_volume(&self, id: VolumeId) -> Result<(), StoreError> {
         let forget = sqlx::query!(
-            "DELETE FROM volumes WHERE id = $1 AND state = 'deleting'",
-            id.0
+            "WITH gone AS (DELETE FROM volumes WHERE id = $1 AND state = 'deleting' RETURNING id)
+             INSERT INTO dead_volumes
+             SELECT id, ARRAY(SELECT id FROM hosts WHERE removed_at IS NULL),
+                 now() + make_interval(secs => $2)
+             FROM gone",
+            id.0,
+            SWEEP_AFTER.as_secs_f64(),
         );
         forget.execute(&self.db).await?;
+        Ok(())
+    }
+
+    /// Across teams: claims the deleted volumes that are due, each with the hosts still to ask.
+    pub async fn dead_volumes(&self) -> Result<Vec<(VolumeId, Vec<HostId>)>, StoreError> {
+        let claimed = sqlx::query!(
+            "UPDATE dead_volumes SET due_at = now() + make_interval(secs => $1), unconfirmed = ARRAY(
+                 SELECT id FROM hosts WHERE id = ANY(unconfirmed) AND removed_at IS NULL
+             )
+             WHERE due_at < now() RETURNING id, unconfirmed",
+            SWEEP_AFTER.as_secs_f64(),
+        );
+        let claimed = claimed.fetch_all(&self.db).await?.into_iter();
+        let hosts = |ids: Vec<Uuid>| ids.into_iter().map(HostId).collect();
+        Ok(claimed
+            .map(|row| (VolumeId(row.id), hosts(row.unconfirmed)))
+            .collect())
+    }
+
+    /// Notes which hosts have yet to say that they see no image. With none, it is forgotten.
+    pub async fn await_hosts(&self, id: VolumeId, hosts: &[HostId]) -> Result<(), StoreError> {
+        let hosts: Vec<_> = hosts.iter().map(|host| host.0).collect();
+        let note = sqlx::query!(
+            "WITH done AS (DELETE FROM dead_volumes WHERE id = $1 AND cardinality($2::uuid[]) = 0)
+             UPDATE dead_volumes SET unconfirmed = $2 WHERE id = $1 AND cardinality($2) > 0",
+            id.0,
+            &hosts,
+        );
+        note.execute(&self.db).await?;
         Ok(())
     }
 }

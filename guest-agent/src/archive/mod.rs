@@ -2,6 +2,7 @@
 
 mod pack;
 mod records;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod unpack;
@@ -10,8 +11,10 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::thread;
 
+use berth_proto::guest::frame::Body;
 use berth_proto::guest::{ReadArchive, WriteArchive};
 use berth_proto::wire::CHUNK_BYTES;
+use bytes::Bytes;
 
 use self::pack::pack;
 use self::unpack::unpack;
@@ -94,7 +97,7 @@ pub fn write(actor: &Actor, request: WriteArchive, call: &mut BlockingCall) -> R
 }
 
 pub fn export_changes(call: &mut BlockingCall) -> Result<()> {
-    send(Path::new(UPPER_LAYER), Purpose::Changes, call)
+    send(Path::new(UPPER_LAYER), Purpose::Changes, Lively(call))
 }
 
 pub fn import_changes(agent: &Agent, call: &mut BlockingCall) -> Result<()> {
@@ -107,7 +110,22 @@ pub fn import_changes(agent: &Agent, call: &mut BlockingCall) -> Result<()> {
     agent.trust.reinstall()
 }
 
-fn send(dir: &Path, purpose: Purpose, call: &mut BlockingCall) -> Result<()> {
+/// Sends an empty frame at each flush, which tells the host that the export is still under way.
+struct Lively<'a>(&'a mut BlockingCall);
+
+impl Write for Lively<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let sign = self.0.queue(Body::Data(Bytes::new()));
+        sign.map_err(io::Error::other)?;
+        self.0.flush()
+    }
+}
+
+fn send(dir: &Path, purpose: Purpose, call: impl Write) -> Result<()> {
     let mut frames = BufWriter::with_capacity(CHUNK_BYTES, call);
     report(pack(dir, Path::new(""), purpose, &mut frames), "pack")?;
     frames.flush().context("send the archive")

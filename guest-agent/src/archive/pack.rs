@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use tar::{Builder, EntryType, Header};
 
 use super::records::{OPAQUE_MARKER, Records, WHITEOUT_PREFIX};
-use super::{Fault, Purpose, mount_points};
+use super::{Fault, Purpose, mount_points, sparse};
 use crate::files::sorted_children;
 
 const OVERLAY_ATTRIBUTES: &[u8] = b"trusted.overlay.";
@@ -86,7 +86,7 @@ impl<W: Write> Packer<'_, W> {
 
     fn add_file(&mut self, path: &Path, name: &Path, metadata: &Metadata) -> io::Result<()> {
         let mut options = File::options();
-        let file = options
+        let mut file = options
             .read(true)
             .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
             .open(path)?;
@@ -100,9 +100,17 @@ impl<W: Write> Packer<'_, W> {
             }
         }
         let mut header = self.begin(path, metadata, EntryType::Regular)?;
-        header.set_size(metadata.len());
+        let size = metadata.len();
+        if self.purpose.is_faithful()
+            && let Some(extents) = sparse::extents(&file, size, || self.builder.get_mut().flush())?
+        {
+            return sparse::append(&mut self.builder, header, name, &file, size, &extents);
+        }
+        // The search for holes may have moved its position.
+        file.rewind()?;
+        header.set_size(size);
         // The header's size must hold even if the file shrinks or grows meanwhile.
-        let content = file.chain(io::repeat(0)).take(metadata.len());
+        let content = file.chain(io::repeat(0)).take(size);
         self.builder.append_data(&mut header, name, content)
     }
 

@@ -1,7 +1,7 @@
 //! Packing and unpacking, on plain directories. Overlays are tested in real sandboxes.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use nix::unistd::{getgid, getuid};
@@ -167,4 +167,27 @@ fn an_endless_name_is_refused() {
     let tar = header.as_bytes().chain(repeat(b'a').take(64 << 20));
     let fault = unpack(tar, tempdir().unwrap().path(), Purpose::Copy).unwrap_err();
     assert_eq!(fault.cause.to_string(), "a header is too long");
+}
+
+#[test]
+fn a_sparse_file_is_stored_without_its_holes() {
+    const SIZE: u64 = (1 << 40) + 5;
+    let (from, to) = (tempdir().unwrap(), tempdir().unwrap());
+    // More parts than the first two headers can list, and one in the last, short block.
+    let places = Vec::from_iter((0..40).map(|part| (part << 33) + 7).chain([SIZE - 4]));
+    let file = File::create(from.path().join("huge")).unwrap();
+    for place in &places {
+        file.write_all_at(b"data", *place).unwrap();
+    }
+
+    let tar = packed(from.path(), Purpose::Changes);
+    assert!(tar.len() < 3 << 20, "{} bytes", tar.len());
+    unpack(&tar[..], to.path(), Purpose::Changes).unwrap();
+    let copy = File::open(to.path().join("huge")).unwrap();
+    assert_eq!(copy.metadata().unwrap().len(), SIZE);
+    for place in places {
+        let mut read = [1; 5];
+        copy.read_exact_at(&mut read, place - 1).unwrap();
+        assert_eq!(&read, b"\0data");
+    }
 }

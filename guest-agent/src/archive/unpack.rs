@@ -14,12 +14,12 @@ use nix::sys::time::TimeSpec;
 use tar::{Archive, Entry, EntryType};
 
 use super::records::{OPAQUE_MARKER, Records, WHITEOUT_PREFIX};
+use super::sparse::BLOCK_BYTES;
 use super::{Fault, Purpose, mount_points};
 use crate::files::{remove_any, sorted_children};
 
 /// The names and records before one file, which the tar library holds in memory.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
-const BLOCK_BYTES: usize = 64 << 10;
 
 pub fn unpack(from: impl Read, top: &Path, purpose: Purpose) -> Result<(), Fault> {
     let allowance = Cell::new(MAX_HEADER_BYTES);
@@ -193,6 +193,8 @@ impl Unpacker<'_> {
             EntryType::Fifo => node(SFlag::S_IFIFO),
             EntryType::Char if self.purpose.is_faithful() => node(SFlag::S_IFCHR),
             EntryType::Block if self.purpose.is_faithful() => node(SFlag::S_IFBLK),
+            // The library seeks over the holes, where reading would make every zero.
+            EntryType::GNUSparse if self.purpose.is_faithful() => entry.unpack(path).map(drop),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 let size = entry.size();
                 write_file(path, entry, size).inspect_err(|_| drop(fs::remove_file(path)))

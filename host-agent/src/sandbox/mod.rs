@@ -14,7 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use berth_model::volume::VolumeMount;
-use berth_model::{Resources, SandboxId};
+use berth_model::{Resources, SandboxId, SnapshotId};
 use berth_proto::host::{AuditEvent, EndCause, RunningSandbox, SandboxRef, StartPath};
 use bytes::Bytes;
 use serde_json::Value;
@@ -79,6 +79,8 @@ enum Hold {
 pub enum Change {
     Deadline(i64),
     Rules(Arc<Rules>),
+    /// Notes a pause that is about to begin, for whichever host agent has to abandon it.
+    Pausing(SnapshotId),
 }
 
 pub struct Request {

@@ -150,6 +150,10 @@ impl Owner {
             let outcome = match change {
                 Change::Deadline(unix_ms) => self.set_deadline(instance, unix_ms),
                 Change::Rules(rules) => self.set_rules(instance, rules).await,
+                Change::Pausing(snapshot) => {
+                    self.record.last_pause = Some(snapshot);
+                    self.save(instance).map_err(Status::from)
+                }
             };
             // The change stands whether or not its caller still listens.
             let _ = reply.send(outcome);

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use super::{Hold, Sandbox};
+use super::{Change, Hold, Sandbox};
 use crate::host::Host;
 use crate::machines::{Instance, MachineError};
 
@@ -41,6 +41,9 @@ impl Sandbox {
                 "another snapshot of the sandbox is under way; retry",
             ));
         };
+        if order.freeze {
+            self.change(Change::Pausing(order.id)).await?;
+        }
         let (reply, outcome) = oneshot::channel();
         host.machines.tasks.clone().spawn(async move {
             let outcome = tokio::select! {
@@ -59,7 +62,7 @@ impl Sandbox {
             if reply.send(outcome).is_ok() && stays_frozen {
                 self.await_verdict(&host).await;
             }
-            self.release(&host, &instance).await;
+            self.release(&host, &instance, order.id).await;
             drop(turn);
         });
         let lost = |_| Status::internal("the snapshot's task failed");
@@ -146,16 +149,20 @@ impl Sandbox {
         }
     }
 
-    async fn release(&self, host: &Host, instance: &Instance) {
+    async fn release(&self, host: &Host, instance: &Instance, snapshot: SnapshotId) {
         if self.is_frozen_for_pause() {
             // The pause may have been recorded after all, and the sandbox resumed elsewhere. At a
             // shutdown it stays frozen for the next host agent, which asks the same.
+            let verdict = async {
+                host.lease.abandon_pause(snapshot);
+                host.lease.confirmed().await;
+            };
             tokio::select! {
                 biased;
                 () = self.killed.cancelled() => return,
                 _ = self.gone() => return,
                 () = host.shutdown.cancelled() => return,
-                () = host.lease.confirmed() => {}
+                () = verdict => {}
             }
         }
         if self.running().await.is_err() {

@@ -17,6 +17,8 @@ use crate::machines::{Instance, MachineError};
 
 /// Beyond the usual patience, a guest earns this much time for each byte: a MiB a second.
 const TIME_PER_BYTE: Duration = Duration::from_micros(1);
+/// While a guest searches sparse files for data, it sends empty frames. They count for this long.
+const SEARCH_TIME: Duration = Duration::from_secs(600);
 
 /// The time that a transfer has left, so that a guest cannot hold the host by trickling.
 struct Allowance {
@@ -32,6 +34,10 @@ impl Allowance {
 
     fn earn(&mut self, bytes: usize) {
         self.deadline += TIME_PER_BYTE * u32::try_from(bytes).unwrap_or(u32::MAX);
+    }
+
+    fn renew(&mut self) {
+        self.deadline = self.deadline.max(Instant::now() + self.patience);
     }
 
     async fn wait<T>(
@@ -52,6 +58,7 @@ pub async fn export(instance: &Instance, into: &Path) -> Result<(), MachineError
         .open(Call::ExportChanges(ExportChanges {}))
         .await?;
     let (mut allowance, mut bytes) = (Allowance::new(instance.patience), 0);
+    let search_ends = Instant::now() + SEARCH_TIME;
     while let Some(body) = allowance.wait(connection.next()).await? {
         if let Body::Data(data) = body {
             bytes += data.len() as u64;
@@ -59,7 +66,10 @@ pub async fn export(instance: &Instance, into: &Path) -> Result<(), MachineError
                 return Err(MachineError::TooManyChanges(max_bytes >> 20));
             }
             allowance.earn(data.len());
-            // A sparse file costs the guest no disk, so its holes must cost the host none.
+            if data.is_empty() && Instant::now() < search_ends {
+                allowance.renew();
+            }
+            // Holes that a guest does send cost it no disk, so they must cost the host none.
             if is_zeros(&data) {
                 file.seek(SeekFrom::Start(bytes)).await?;
             } else {

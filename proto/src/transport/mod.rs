@@ -22,6 +22,8 @@ pub use self::tls::{Credentials, Peer};
 const STREAM_WINDOW_BYTES: u32 = 1 << 20;
 /// As large as HTTP/2 allows, so that stalled calls do not hold up the others.
 const CONNECTION_WINDOW_BYTES: u32 = (1 << 31) - 1;
+/// Even if all of them stall, they leave half of the connection's window.
+pub const STREAMS_PER_CONNECTION: usize = 1024;
 const FRAME_BYTES: u32 = 256 << 10;
 const CONNECT_WAIT: Duration = Duration::from_secs(5);
 /// A server drops the calls of a client that has been silent for twice this long.

@@ -95,7 +95,7 @@ impl Scheduler {
             let message = format!("build {} has already been started", build.id);
             return Err(Error::new(ErrorKind::Conflict, message));
         }
-        self.operation(|scheduler| async move {
+        self.operation(caller.team, |scheduler| async move {
             let event = event("template.build", &caller, &build, &recipe);
             let store = scheduler.store();
             let start = store.start_build(caller.team, build.id, MAX_BUILDS_AT_ONCE, LEASE, &event);

@@ -73,7 +73,12 @@ impl Workshop {
         let admit = |scheduler: Scheduler| async move {
             scheduler.admit(&creator, &request, &template).await
         };
-        Self::enter(scheduler, caller, scheduler.operation(admit).await?).await
+        Self::enter(
+            scheduler,
+            caller,
+            scheduler.operation(caller.team, admit).await?,
+        )
+        .await
     }
 
     pub async fn enter(

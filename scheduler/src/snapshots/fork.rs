@@ -37,7 +37,7 @@ impl Scheduler {
             ..NewSandbox::default()
         };
         crate::create::check(&request)?;
-        self.operation(|scheduler| async move {
+        self.operation(source.team, |scheduler| async move {
             let defaults = scheduler.defaults_of(&source).await?;
             let capture = Capture {
                 memory: true,

@@ -32,7 +32,7 @@ impl Scheduler {
         }
         let name = name.map(templates::new_name).transpose()?;
         let (source, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
-        self.operation(|scheduler| async move {
+        self.operation(source.team, |scheduler| async move {
             let defaults = scheduler.defaults_of(&source).await?;
             let taken = scheduler
                 .take_snapshot(

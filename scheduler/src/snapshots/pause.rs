@@ -36,7 +36,7 @@ impl Scheduler {
     ) -> Result<Sandbox, Error> {
         self.require(caller, Permission::Sandboxes).await?;
         let (sandbox, actor) = (self.get(caller, id_or_name).await?, caller.actor.clone());
-        self.operation(|scheduler| async move {
+        self.operation(sandbox.team, |scheduler| async move {
             let _turn = scheduler.0.turns.wait(&sandbox.id).await?;
             let sandbox = scheduler.reload(&sandbox).await?;
             if sandbox.state() == State::Paused {
@@ -65,7 +65,7 @@ impl Scheduler {
         if !sandbox.is_due_to_pause(now()) {
             return Ok(sandbox);
         }
-        let pause = self.operation(|scheduler| async move {
+        let pause = self.operation(sandbox.team, |scheduler| async move {
             let _turn = scheduler.0.turns.wait(&sandbox.id).await?;
             let sandbox = scheduler.reload(&sandbox).await?;
             scheduler.pause_if_due(sandbox).await
@@ -151,6 +151,19 @@ impl Scheduler {
                 Err(error)
             }
         }
+    }
+
+    /// For a host that is about to let these pauses' sandboxes run on.
+    pub(crate) async fn abandon_pauses(
+        &self,
+        host: HostId,
+        snapshots: &[String],
+    ) -> Result<(), Error> {
+        let ids = Vec::from_iter(snapshots.iter().filter_map(|id| id.parse().ok()));
+        if !ids.is_empty() {
+            self.store().abandon_pauses(host, &ids).await?;
+        }
+        Ok(())
     }
 
     async fn pause_now(&self, sandbox: Sandbox, pause: Pause<'_>) -> Result<Sandbox, Error> {

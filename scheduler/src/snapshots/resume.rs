@@ -135,7 +135,7 @@ impl Scheduler {
 
     /// Waits for a pause or resume that is under way, and resumes the sandbox if it is then paused.
     async fn wake(&self, sandbox: Sandbox, restart: Restart) -> Result<Connected, Error> {
-        self.operation(|scheduler| async move {
+        self.operation(sandbox.team, |scheduler| async move {
             let _turn = scheduler.0.turns.wait(&sandbox.id).await?;
             let mut sandbox = scheduler.reload(&sandbox).await?;
             let resumed = sandbox.state() == State::Paused;

@@ -35,8 +35,10 @@ impl Scheduler {
         let parsed = OrganisationPolicy::parse(&text);
         let caps = parsed.map_err(|error| Error::invalid(error.to_string()))?;
         let caller = caller.clone();
-        self.operation(|scheduler| scheduler.impose(caller, text, caps.sandbox))
-            .await
+        self.operation(caller.team, |scheduler| {
+            scheduler.impose(caller, text, caps.sandbox)
+        })
+        .await
     }
 
     async fn impose(

@@ -17,6 +17,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
+use crate::carriers::Carrier;
 use crate::fleet::{self, CALL_WAIT};
 use crate::{Error, ErrorKind, Scheduler};
 
@@ -32,7 +33,10 @@ pub(super) struct Exchange {
     pub outputs: Outputs,
 }
 
-pub(super) struct Outputs(Streaming<VolumeOutput>);
+pub(super) struct Outputs {
+    stream: Streaming<VolumeOutput>,
+    _carrier: Carrier,
+}
 
 pub(super) enum Reply {
     Taken(Box<Exchange>),
@@ -42,7 +46,7 @@ pub(super) enum Reply {
 impl Outputs {
     /// Gives `None` only at the host's `end`.
     pub async fn next(&mut self) -> Result<Option<Output>, Error> {
-        let message = self.0.message().await.map_err(refusal)?;
+        let message = self.stream.message().await.map_err(refusal)?;
         match message.and_then(|message| message.output) {
             Some(Output::End(_)) => Ok(None),
             Some(output) => Ok(Some(output)),
@@ -56,8 +60,10 @@ impl Scheduler {
         let (inputs, queue) = mpsc::channel(QUEUED_INPUTS);
         let all = stream::iter([Input::Open(open)]).chain(ReceiverStream::new(queue));
         let all = all.map(|input| VolumeInput { input: Some(input) });
-        let mut client = self.host_clients(host).await?.guests;
-        let mut outputs = Outputs(fleet::within(CALL_WAIT, client.volume(all)).await?);
+        let _carrier = self.carrier(host).await?;
+        let mut client = _carrier.client();
+        let stream = fleet::within(CALL_WAIT, client.volume(all)).await?;
+        let mut outputs = Outputs { stream, _carrier };
         let late = |_| unavailable("the volume's host did not answer in time");
         match timeout(READY_WAIT, outputs.next()).await.map_err(late)?? {
             Some(Output::HeldBy(holder)) => {
@@ -117,6 +123,18 @@ impl Scheduler {
             }
         }
         Ok(())
+    }
+
+    /// Gives those of `hosts` that did not confirm it.
+    pub(super) async fn destroy_remains(&self, id: VolumeId, hosts: Vec<HostId>) -> Vec<HostId> {
+        let (live, mut unconfirmed) = (self.0.fleet.live_hosts(), Vec::new());
+        for host in hosts {
+            let destroy = self.call_host(host, opening(id, Call::Destroy(Destroy {})));
+            if !(live.contains(&host) && matches!(destroy.await, Ok(Reply::Taken(_)))) {
+                unconfirmed.push(host);
+            }
+        }
+        unconfirmed
     }
 }
 

@@ -41,7 +41,7 @@ impl Scheduler {
             created_at: now(),
         };
         let event = event("volume.create", caller, &volume);
-        self.operation(|scheduler| async move {
+        self.operation(volume.team, |scheduler| async move {
             scheduler.claim_volume_name(&volume).await?;
             let format = Call::Format(Format { size_mib });
             let made = async {
@@ -96,7 +96,7 @@ impl Scheduler {
         self.require(caller, Permission::Volumes).await?;
         let volume = self.volume(caller, id_or_name).await?;
         let event = event("volume.delete", caller, &volume);
-        self.operation(|scheduler| async move {
+        self.operation(volume.team, |scheduler| async move {
             let store = scheduler.store();
             match store.begin_volume_removal(&volume, &event).await? {
                 VolumeRemoval::Begun => {
@@ -126,9 +126,14 @@ impl Scheduler {
         }
     }
 
-    pub(crate) async fn sweep_volumes(self) -> Result<(), Error> {
+    /// Clears up after creates and deletes. Safe at any time, on any number of replicas.
+    pub async fn sweep_volumes(self) -> Result<(), Error> {
         for id in self.store().volumes_to_sweep().await? {
             self.destroy_volume(id).await;
+        }
+        for (id, hosts) in self.store().dead_volumes().await? {
+            let unconfirmed = self.destroy_remains(id, hosts).await;
+            self.store().await_hosts(id, &unconfirmed).await?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! A host that speaks the real contract, runs nothing, and reports only when told to.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -10,6 +10,7 @@ use berth_proto::host::control_client::ControlClient;
 use berth_proto::host::host_server::{Host, HostServer};
 use berth_proto::host::*;
 use berth_proto::transport;
+use futures::StreamExt;
 use tokio::sync::{RwLock, mpsc};
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::transport::Channel;
@@ -29,6 +30,10 @@ pub struct Script {
     /// What its snapshots need. Without one it takes none.
     pub image: Option<SnapshotId>,
     pub snapshots_taken: usize,
+    pub last_snapshot: String,
+    /// The IDs of the volumes whose images it sees.
+    pub volumes: HashSet<String>,
+    pub connections: usize,
     pub free_memory_mib: u64,
     pub platform: &'static str,
 }
@@ -49,6 +54,8 @@ pub struct ScriptedHost {
     pub id: HostId,
     /// Starts wait while a test holds this for writing.
     pub start_gate: Arc<RwLock<()>>,
+    /// Likewise for the answers to snapshots.
+    pub snapshot_gate: Arc<RwLock<()>>,
     script: Arc<Mutex<Script>>,
     address: String,
     control_address: String,
@@ -61,11 +68,14 @@ impl ScriptedHost {
         let host = Self {
             id,
             start_gate: Arc::default(),
+            snapshot_gate: Arc::default(),
             script: Arc::default(),
             address: transport::unix_address(&socket),
             control_address: transport::unix_address(&dir.join("control")),
         };
         let incoming = UnixListenerStream::new(transport::listen(&socket).unwrap());
+        let script = host.script.clone();
+        let incoming = incoming.inspect(move |_| script.lock().unwrap().connections += 1);
         let server = transport::server().add_service(HostServer::new(host.clone()));
         tokio::spawn(server.serve_with_incoming(incoming));
         host.report().await;
@@ -162,8 +172,21 @@ type Answer<T> = Result<Response<T>, Status>;
 impl Host for ScriptedHost {
     type VolumeStream = ReceiverStream<Result<VolumeOutput, Status>>;
 
-    async fn volume(&self, _: Request<Streaming<VolumeInput>>) -> Answer<Self::VolumeStream> {
-        Err(Status::unimplemented("this host keeps no volumes"))
+    async fn volume(&self, request: Request<Streaming<VolumeInput>>) -> Answer<Self::VolumeStream> {
+        let first = request.into_inner().message().await?;
+        let Some(volume_input::Input::Open(open)) = first.and_then(|first| first.input) else {
+            return Err(Status::invalid_argument("the call was not opened"));
+        };
+        self.willing()?;
+        match open.call {
+            Some(volume_open::Call::Format(_)) => self.script().volumes.insert(open.volume),
+            Some(volume_open::Call::Destroy(_)) => self.script().volumes.remove(&open.volume),
+            _ => return Err(Status::unimplemented("its volumes have no content")),
+        };
+        let (answer, outputs) = mpsc::channel(1);
+        let output = Some(volume_output::Output::End(Default::default()));
+        answer.try_send(Ok(VolumeOutput { output })).unwrap();
+        Ok(Response::new(ReceiverStream::new(outputs)))
     }
 
     async fn start(&self, request: Request<StartRequest>) -> Answer<StartResponse> {
@@ -206,12 +229,13 @@ impl Host for ScriptedHost {
         Ok(Response::new(KillResponse {}))
     }
 
-    async fn snapshot(&self, _: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {
-        let mut script = self.script();
-        let Some(image) = script.image else {
+    async fn snapshot(&self, request: Request<SnapshotRequest>) -> Answer<SnapshotResponse> {
+        let Some(image) = self.script().image else {
             return Err(Status::failed_precondition("this host stores no snapshots"));
         };
-        script.snapshots_taken += 1;
+        self.script().last_snapshot = request.into_inner().snapshot;
+        self.script().snapshots_taken += 1;
+        drop(self.snapshot_gate.read().await);
         Ok(Response::new(SnapshotResponse {
             root: image.to_string(),
             ..SnapshotResponse::default()

@@ -178,6 +178,15 @@ impl Rig {
         self.urls.start_scheduler(self.config.clone()).await
     }
 
+    /// A replica that finds Postgres's socket in `folder`.
+    pub async fn replica_through(&self, folder: &Path) -> (Scheduler, DropGuard) {
+        let urls = Urls {
+            postgres: format!("{}&host={}", self.urls.postgres, folder.display()),
+            redis: self.urls.redis.clone(),
+        };
+        urls.start_scheduler(self.config.clone()).await
+    }
+
     /// Replaces the scheduler by one that remembers nothing.
     pub async fn restart(&mut self) {
         (self.scheduler, self.running) = self.replica().await;

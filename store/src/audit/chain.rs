@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use berth_model::TeamId;
 use berth_model::audit::{ChainKey, Event, Link, SYSTEM};
 use serde_json::json;
-use sqlx::PgConnection;
 
+use crate::database::Connection;
 use crate::{Store, StoreError};
 
 /// Events that one transaction chains.
@@ -73,7 +73,7 @@ impl Store {
     }
 }
 
-async fn lock_head(connection: &mut PgConnection, team: TeamId) -> Result<Link, StoreError> {
+async fn lock_head(connection: &mut Connection, team: TeamId) -> Result<Link, StoreError> {
     let head = sqlx::query_as!(
         Link,
         "INSERT INTO audit_heads (team, seq, hash) VALUES ($1, 0, '')
@@ -113,7 +113,7 @@ fn decode(json: &str) -> Event {
 }
 
 async fn drop_repeats(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     team: TeamId,
     events: &mut Vec<Event>,
 ) -> Result<(), StoreError> {
@@ -129,7 +129,7 @@ async fn drop_repeats(
 }
 
 async fn append(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     team: TeamId,
     key: &ChainKey,
     mut head: Link,

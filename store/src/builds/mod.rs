@@ -11,11 +11,11 @@ use berth_model::template::Reference;
 use berth_model::{Caller, Resources, SandboxId, TeamId};
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
-use sqlx::PgConnection;
 use sqlx::types::Json;
 
 pub use self::tags::Product;
 use self::tags::set_tags;
+use crate::database::Connection;
 use crate::error::{number, parse};
 use crate::{Store, StoreError, audit};
 
@@ -319,7 +319,7 @@ impl Store {
 }
 
 /// Lets one transaction at a time count what the team has, and add to it.
-async fn lock_team(connection: &mut PgConnection, team: TeamId) -> Result<(), StoreError> {
+async fn lock_team(connection: &mut Connection, team: TeamId) -> Result<(), StoreError> {
     let lock = sqlx::query!(
         "SELECT id FROM teams WHERE id = $1 FOR NO KEY UPDATE",
         team.0

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use berth_model::audit::Event;
 use berth_model::template::Defaults;
 use berth_model::{SnapshotId, TeamId};
-use sqlx::PgConnection;
 use sqlx::types::Json;
 
 use super::BuildId;
+use crate::database::Connection;
 use crate::{Store, StoreError, audit};
 
 /// What tags are to stand for.
@@ -56,7 +56,7 @@ impl Store {
 
 /// The tags must differ from each other.
 pub(super) async fn set_tags(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     template_id: &str,
     tags: &[String],
     product: &Product,
