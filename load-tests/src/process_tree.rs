@@ -34,7 +34,11 @@ impl Process {
         let stat = self.read("stat")?;
         // The name before this may hold anything.
         let (_, fields) = stat.rsplit_once(')').context("no name in stat")?;
-        let ticks = fields.split_whitespace().skip(11).take(4).map(str::parse);
+        let ticks = fields
+            .split_whitespace()
+            .skip(11)
+            .take(4)
+            .map(str::parse::<u32>);
         Ok(TICK * ticks.sum::<Result<u32, _>>()?)
     }
 
