@@ -7,7 +7,7 @@ export default defineConfig({
   resolve: { tsconfigPaths: true },
   // The server puts a fresh nonce in its place.
   html: { cspNonce: "BERTH_NONCE" },
-  // The content security policy allows no `data:` URL.
+  // The content security policy allows no `data:` URL but for images.
   build: {
     assetsInlineLimit: 0,
     // Libraries mark themselves "use client", which means nothing without a React server.

@@ -15,9 +15,10 @@ struct Files;
 
 /// What `vite.config.ts` puts in each `nonce` attribute.
 const NONCE_PLACEHOLDER: &str = "BERTH_NONCE";
-/// All but scripts. Inline styles are for xterm.js, and they can load nothing from elsewhere.
-const POLICY: &str = "default-src 'none'; connect-src 'self'; img-src 'self'; font-src 'self'; \
-    style-src 'self' 'unsafe-inline'; base-uri 'none'; form-action 'none'; \
+/// All but scripts. Inline styles are for xterm.js and `data:` images for noVNC; neither can load
+/// anything from elsewhere.
+const POLICY: &str = "default-src 'none'; connect-src 'self'; img-src 'self' data:; \
+    font-src 'self'; style-src 'self' 'unsafe-inline'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 /// Each asset has a hash of its content in its name.
 const FOR_EVER: &str = "public, max-age=31536000, immutable";

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Body, Method, RequestBuilder, Response, Url};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Upgraded, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -25,6 +25,8 @@ const TEAM_HEADER: HeaderName = HeaderName::from_static("berth-team");
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
+    /// For upgrades, which HTTP/2 does not have.
+    http1: Arc<OnceCell<reqwest::Client>>,
     pub(crate) url: Url,
     /// Who is calling, and in which team.
     pub(crate) credentials: HeaderMap,
@@ -40,18 +42,9 @@ impl Client {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", token.trim()))
             .map_err(|_| Error::Invalid("the token holds a character that no token has".into()))?;
         authorization.set_sensitive(true);
-        let mut http = reqwest::Client::builder()
-            .user_agent(concat!("berth-sdk/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECT_WAIT)
-            .redirect(reqwest::redirect::Policy::none())
-            // gRPC could not follow through a proxy, and half a client is worse than none.
-            .no_proxy();
-        if url.scheme() == "http" {
-            // Reading the system's roots would take longer than most calls.
-            http = http.tls_certs_only([]);
-        }
         Ok(Self {
-            http: http.build().map_err(Error::from_http)?,
+            http: http_builder(&url).build().map_err(Error::from_http)?,
+            http1: Arc::default(),
             url,
             credentials: HeaderMap::from_iter([(AUTHORIZATION, authorization)]),
             channel: Arc::default(),
@@ -105,6 +98,20 @@ impl Client {
         })
     }
 
+    /// Sends a call that switches protocols, and gives its connection.
+    pub(crate) async fn upgrade(&self, call: Call) -> Result<Upgraded> {
+        let build = || async { http_builder(&self.url).http1_only().build() };
+        let http = self.http1.get_or_try_init(build).await;
+        let http = http.map_err(Error::from_http)?;
+        let request = call.request.timeout(ANSWER_WAIT).build();
+        let response = http.execute(request.map_err(Error::from_http)?).await;
+        let response = response.map_err(Error::from_http)?;
+        match response.status() {
+            StatusCode::SWITCHING_PROTOCOLS => response.upgrade().await.map_err(Error::from_http),
+            _ => Err(refusal(response).await),
+        }
+    }
+
     /// Gathers every page of a list.
     pub(crate) async fn list_all<T: DeserializeOwned>(
         &self,
@@ -128,6 +135,20 @@ impl fmt::Debug for Client {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Client({})", self.url())
     }
+}
+
+fn http_builder(url: &Url) -> reqwest::ClientBuilder {
+    let mut http = reqwest::Client::builder()
+        .user_agent(concat!("berth-sdk/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_WAIT)
+        .redirect(reqwest::redirect::Policy::none())
+        // gRPC could not follow through a proxy, and half a client is worse than none.
+        .no_proxy();
+    if url.scheme() == "http" {
+        // Reading the system's roots would take longer than most calls.
+        http = http.tls_certs_only([]);
+    }
+    http
 }
 
 fn parse_origin(text: &str) -> Result<Url> {

@@ -39,6 +39,7 @@ mod sign_in;
 mod state;
 mod teams;
 mod templates;
+mod tunnel;
 mod volumes;
 mod webhooks;
 
@@ -62,5 +63,6 @@ pub use sign_in::{BrowserLogin, Login, SignInLink};
 pub use state::{Keep, Snapshot};
 pub use teams::{CreatedKey, Key, Me, NewKey, Operator, Person, Team};
 pub use templates::{Build, BuildLine, BuildProgress, NewBuild, RegistryLogin, Template};
+pub use tunnel::Tunnel;
 pub use volumes::{FileAttributes, Volume, VolumeEntry, VolumeEntryKind, VolumeInfo, VolumeMount};
 pub use webhooks::{Webhook, WebhookDelivery};

@@ -5,6 +5,8 @@
 mod headers;
 mod tls;
 
+use std::ops::RangeInclusive;
+
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
@@ -27,8 +29,9 @@ use crate::guest::Guest;
 use crate::observe::Proxied;
 use crate::target::Target;
 
-/// The code interpreter runs whatever it is sent and has no check of its own.
-const INTERPRETER_PORT: u16 = 49999;
+/// For servers that do whatever they are asked and have no check of their own: the code
+/// interpreter, and the desktop's editor, browser and screen.
+const TOKEN_PORTS: RangeInclusive<u16> = 49990..=49999;
 
 pub(crate) struct Proxy {
     scheduler: Scheduler,
@@ -119,7 +122,7 @@ fn admit(
         Ok("token:traffic")
     } else if carries(headers, ACCESS_TOKEN, &tokens.access) {
         Ok("token:access")
-    } else if ingress.private_ports || port == INTERPRETER_PORT {
+    } else if ingress.private_ports || TOKEN_PORTS.contains(&port) {
         forbid(format!(
             "port {port} needs the sandbox's E2B-Traffic-Access-Token header"
         ))

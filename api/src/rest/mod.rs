@@ -20,6 +20,7 @@ mod state;
 mod templates;
 mod tenancy;
 mod terminal;
+mod tunnel;
 mod volumes;
 mod webhooks;
 
@@ -45,6 +46,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(state::routes())
         .merge(exec::routes())
         .merge(terminal::routes())
+        .merge(tunnel::routes())
         .merge(files::routes())
         .merge(overview::routes())
         .merge(volumes::routes())

@@ -27,11 +27,11 @@ const SHELL: [&str; 2] = ["/bin/bash", "-l"];
 const TERMINAL_TYPE: &str = "xterm-256color";
 const DEFAULT_COLS: u32 = 80;
 const DEFAULT_ROWS: u32 = 24;
-const MAX_MESSAGE_BYTES: usize = 1 << 20;
-const PING_EVERY: Duration = Duration::from_secs(20);
+pub(super) const MAX_MESSAGE_BYTES: usize = 1 << 20;
+pub(super) const PING_EVERY: Duration = Duration::from_secs(20);
 /// A client that answers no ping for this long has gone.
-const SILENCE_WAIT: Duration = Duration::from_secs(90);
-const FAREWELL_WAIT: Duration = Duration::from_secs(10);
+pub(super) const SILENCE_WAIT: Duration = Duration::from_secs(90);
+pub(super) const FAREWELL_WAIT: Duration = Duration::from_secs(10);
 
 type Sender = SplitSink<WebSocket, Message>;
 

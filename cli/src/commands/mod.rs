@@ -4,6 +4,7 @@ mod approvals;
 mod audit;
 mod cp;
 mod exec;
+mod forward;
 mod hosts;
 mod input;
 mod key;
@@ -61,6 +62,8 @@ pub enum Command {
     Logs(logs::Logs),
     /// List the ports on which a sandbox listens
     Ports(sandboxes::Ports),
+    /// Print an address at which this machine's browser reaches a port, until interrupted
+    Forward(forward::Forward),
     /// Pause a sandbox, keeping its files, memory and processes
     Stop(state::Stop),
     /// Resume a paused sandbox
@@ -154,6 +157,7 @@ async fn dispatch(command: Command, team: Option<&str>, output: Output) -> Resul
         Command::Cp(copy) => copy.run(&client()?, output).await?,
         Command::Logs(logs) => logs.run(&client()?, output).await?,
         Command::Ports(ports) => ports.run(&client()?, output).await?,
+        Command::Forward(forward) => forward.run(&client()?, output).await?,
         Command::Stop(stop) => stop.run(&client()?, output).await?,
         Command::Start(start) => start.run(&client()?, output).await?,
         Command::Fork(fork) => return fork.run(&client()?, output).await,

@@ -7,6 +7,7 @@ mod commands;
 mod doctor;
 mod egress;
 mod fleet;
+mod forward;
 mod governance;
 mod grpc;
 mod harness;
