@@ -252,6 +252,7 @@ async fn run(
         host.shutdown.cancel();
     };
     tokio::join!(work, host.pools.keep_filled(&host.shutdown));
+    host.machines.driver.remove_spares().await;
 
     host.machines.tasks.close();
     if timeout(STOP_WAIT, host.machines.tasks.wait())

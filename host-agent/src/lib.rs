@@ -30,6 +30,7 @@ mod reporter;
 mod sandbox;
 mod service;
 pub mod slot;
+mod sparse;
 mod storage;
 pub mod volumes;
 

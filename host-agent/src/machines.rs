@@ -125,7 +125,7 @@ impl Machines {
         changes: Option<&Path>,
         binds: &[Bind],
     ) -> Result<Instance, MachineError> {
-        let spec = self.record(&root, resources, binds)?;
+        let spec = self.record(&root, resources, binds, Priority::Normal)?;
         let boot = async {
             let machine = self.driver.boot(&spec, Priority::Normal).await?;
             let mut instance = self
@@ -161,7 +161,7 @@ impl Machines {
         priority: Priority,
         binds: &[Bind],
     ) -> Result<Instance, MachineError> {
-        let spec = self.record(&root, resources, binds)?;
+        let spec = self.record(&root, resources, binds, priority)?;
         let restore = async {
             let machine = self.driver.restore(&spec, checkpoint, priority).await?;
             self.reach(&spec, root, machine, key).await
@@ -198,13 +198,19 @@ impl Machines {
         self.tasks.spawn(async move { machines.remove(&id).await });
     }
 
-    fn record(&self, root: &Root, resources: Resources, binds: &[Bind]) -> io::Result<MachineSpec> {
+    fn record(
+        &self,
+        root: &Root,
+        resources: Resources,
+        binds: &[Bind],
+        priority: Priority,
+    ) -> io::Result<MachineSpec> {
         let record = MachineRecord {
             isolation: self.driver.isolation(),
             root: root.id,
             root_is_built_in: root.built_in,
             spec: MachineSpec {
-                id: MachineId::random(),
+                id: self.driver.next_id(priority),
                 root_image: root.path.clone(),
                 binds: binds.to_vec(),
                 resources,

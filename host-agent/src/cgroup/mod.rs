@@ -65,15 +65,26 @@ impl Cgroup {
     }
 
     pub fn create(&self, limits: &Limits, priority: Priority) -> Result<(), DriverError> {
-        let Folders {
-            cpu, memory, pids, ..
-        } = &self.folders;
-        if let (Version::V2, Some(root)) = (self.folders.version, cpu.parent()) {
+        self.create_uncapped(priority)?;
+        self.cap(limits)
+    }
+
+    /// For a runtime that starts before its guest's size is known.
+    pub fn create_uncapped(&self, priority: Priority) -> Result<(), DriverError> {
+        if let (Version::V2, Some(root)) = (self.folders.version, self.folders.cpu.parent()) {
             write(root, "cgroup.subtree_control", "+cpu +memory +pids")?;
         }
         for folder in self.folders.distinct() {
             fs::create_dir(folder).context(format!("make {}", folder.display()))?;
         }
+        self.set_priority(priority)
+    }
+
+    /// Once only: v1 takes its two caps on memory in this order only while they are lowered.
+    pub fn cap(&self, limits: &Limits) -> Result<(), DriverError> {
+        let Folders {
+            cpu, memory, pids, ..
+        } = &self.folders;
         let quota = u64::from(limits.cpus) * CPU_PERIOD_MICROS;
         match self.folders.version {
             Version::V1 => {
@@ -89,8 +100,7 @@ impl Cgroup {
                 write_if_offered(memory, "memory.swap.max", 0)?;
             }
         }
-        write(pids, "pids.max", limits.processes)?;
-        self.set_priority(priority)
+        write(pids, "pids.max", limits.processes)
     }
 
     /// The child enters the cgroup before it runs anything, so nothing has to be moved later.

@@ -177,6 +177,15 @@ pub trait Driver: Send + Sync {
         Ok(false)
     }
 
+    /// The ID for a machine that is about to be started, or else removed. It may be that of a
+    /// spare, of which some parts exist already.
+    fn next_id(&self, _priority: Priority) -> MachineId {
+        MachineId::random()
+    }
+
+    /// Removes what was made ahead and would outlive this process.
+    async fn remove_spares(&self) {}
+
     /// Starts a machine with an empty writable disk. Its agent may not be listening yet.
     /// A failed start leaves nothing behind.
     async fn boot(
@@ -213,7 +222,8 @@ pub trait Machine: Send + Sync {
     }
 
     /// Writes memory and writable disk into an empty folder, as plain files. The machine runs on
-    /// afterwards, whether or not this succeeds.
+    /// afterwards, whether or not this succeeds. A file `NAME.base` is an earlier version of `NAME`,
+    /// of which only the differences are then stored.
     async fn checkpoint(&self, into: &Path) -> Result<(), DriverError>;
 
     /// Stops the machine from using any CPU. Repeatable.

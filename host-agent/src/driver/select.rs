@@ -17,6 +17,7 @@ pub async fn select(
     config: FirecrackerConfig,
     root_image: &Path,
 ) -> Result<(Arc<dyn Driver>, String), DriverError> {
+    firecracker::remove_stale_spares(&context).await?;
     let firecracker = async {
         let driver = FirecrackerDriver::new(context.clone(), config).await?;
         driver.probe(root_image).await?;
@@ -61,6 +62,7 @@ pub async fn remove_machines(
             for id in ids.iter().copied().chain([&MachineId::probe()]) {
                 firecracker::remove(&context, id).await?;
             }
+            firecracker::remove_stale_spares(&context).await?;
         }
         Isolation::Gvisor if ids.is_empty() => {}
         Isolation::Gvisor => {

@@ -7,8 +7,8 @@ use berth_model::{Resources, SnapshotId};
 use berth_proto::host::{MemoryUse, StartPath};
 use berth_snapshotter::{Blob, Contents, Lease, Manifest, Memory, Scope, SnapshotError};
 
-use super::{CHANGES_FILE, IMAGE_FILE, Part, Root, Storage};
-use crate::driver::Priority;
+use super::{CHANGES_FILE, IMAGE_FILE, Part, Root, Storage, delta};
+use crate::driver::{Priority, blocking};
 use crate::guest::GuestKey;
 use crate::machines::{Instance, MachineError};
 use crate::pool::{Origin, Template};
@@ -132,6 +132,8 @@ impl Storage {
                 // enter the folders above.
                 fs::set_permissions(path, Permissions::from_mode(0o555))?;
             }
+            let path = folder.path().to_owned();
+            blocking(move || delta::join(&path)).await?;
             Ok(folder)
         };
         self.cache.get_or_fill(&part.key(manifest.id), fetch).await

@@ -5,6 +5,7 @@
 
 mod changes;
 mod cpu;
+mod delta;
 mod image;
 mod ledger;
 mod load;

@@ -8,7 +8,8 @@ use berth_proto::guest::{self, request::Call};
 use berth_snapshotter::{Chunking, Contents, Memory, Scope, SnapshotError, Writer};
 use tempfile::TempDir;
 
-use super::{CHANGES_FILE, Ledger, Part, Root, Storage, changes};
+use super::{CHANGES_FILE, Ledger, Part, Root, Storage, changes, delta};
+use crate::driver::blocking;
 use crate::machines::{Instance, MachineError};
 
 pub struct Capture {
@@ -115,10 +116,11 @@ impl Storage {
             Isolation::Gvisor => Chunking::Content,
         };
         let mut files = BTreeMap::new();
-        for entry in std::fs::read_dir(checkpoint)? {
-            let entry = entry?;
-            let name = entry.file_name().to_string_lossy().into_owned();
-            files.insert(name, writer.add(&entry.path(), chunking).await?);
+        let deltas = self.cache.scratch()?;
+        let (folder, scratch) = (checkpoint.path().to_owned(), deltas.path().to_owned());
+        for path in blocking(move || delta::split(&folder, &scratch)).await? {
+            let name = path.file_name().unwrap_or_default().display().to_string();
+            files.insert(name, writer.add(&path, chunking).await?);
         }
         Ok(Memory {
             isolation: driver.isolation(),

@@ -15,22 +15,22 @@ use crate::harness::{
     CONTEXT, Sandbox, driver, firecracker_config, new_folder, new_spec, run, template, traces_of,
 };
 
-async fn driver_with(config: FirecrackerConfig) -> FirecrackerDriver {
+pub async fn driver_with(config: FirecrackerConfig) -> FirecrackerDriver {
     FirecrackerDriver::new(CONTEXT.clone(), config)
         .await
         .unwrap()
 }
 
-fn folder_of(id: &MachineId) -> PathBuf {
+pub fn folder_of(id: &MachineId) -> PathBuf {
     CONTEXT.state_dir.join("vms").join(id.as_str())
 }
 
-fn process_of(sandbox: &Sandbox) -> PathBuf {
+pub fn process_of(sandbox: &Sandbox) -> PathBuf {
     let pid = fs::read_to_string(folder_of(&sandbox.spec.id).join("pid"));
     PathBuf::from("/proc").join(pid.unwrap())
 }
 
-fn number_after(name: &str, line: &str) -> Option<u64> {
+pub fn number_after(name: &str, line: &str) -> Option<u64> {
     line.strip_prefix(name)?
         .split_whitespace()
         .next()?

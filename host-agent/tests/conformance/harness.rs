@@ -173,7 +173,10 @@ impl Sandbox {
     }
 
     pub async fn restore(from: &Checkpoint) -> Self {
-        let (spec, driver) = (new_spec().await, driver().await);
+        Self::restore_with(driver().await, new_spec().await, from).await
+    }
+
+    pub async fn restore_with(driver: &dyn Driver, spec: MachineSpec, from: &Checkpoint) -> Self {
         let machine = driver.restore(&spec, &from.folder, Priority::Normal).await;
         Self::claim(spec, machine.unwrap(), from.key.clone()).await
     }

@@ -13,6 +13,7 @@ mod base;
 mod caps;
 mod checkpoints;
 mod firecracker;
+mod firecracker_costs;
 mod guest;
 mod harness;
 mod lifecycle;

@@ -132,7 +132,7 @@ impl BareRuntime {
     }
 
     async fn next_spec(&self) -> MachineSpec {
-        let id = MachineId::random();
+        let id = self.driver.next_id(Priority::Normal);
         self.alive.lock().await.push(id.clone());
         MachineSpec {
             id,
@@ -144,6 +144,7 @@ impl BareRuntime {
 impl Drop for BareRuntime {
     fn drop(&mut self) {
         let removals = async {
+            self.driver.remove_spares().await;
             for id in self.alive.lock().await.iter() {
                 if let Err(error) = self.driver.remove(id).await {
                     eprintln!("cannot remove the machine {id}: {error}");

@@ -19,6 +19,8 @@ pub struct FirecrackerConfig {
     pub first_user_id: NonZeroU32,
     /// Added to the guest kernel's command line.
     pub kernel_arguments: String,
+    /// Has Firecracker write only the dirty pages of a restored VM. It calls that a preview.
+    pub diff_snapshots: bool,
     /// For each disk of each VM. Here and below, zero means no limit.
     pub disk_mib_per_second: u32,
     pub disk_operations_per_second: u32,
@@ -38,6 +40,7 @@ impl Default for FirecrackerConfig {
             api_timeout_seconds: 10,
             first_user_id: FIRST_USER_ID,
             kernel_arguments: String::new(),
+            diff_snapshots: false,
             disk_mib_per_second: 400,
             disk_operations_per_second: 20_000,
             network_mib_per_second: 400,

@@ -3,15 +3,12 @@
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use nix::errno::Errno;
-use nix::unistd::{Whence, lseek};
+use crate::sparse;
 
-const BLOCK_BYTES: usize = 4096;
-const COPY_BYTES: usize = 1 << 20;
 const GROUP_READ: u32 = 0o040;
 const WORLD_READ: u32 = 0o004;
 
@@ -23,10 +20,14 @@ pub fn create_private(path: &Path) -> io::Result<File> {
 
 /// Makes a new file with the same content: by reflink, else by a sparse copy.
 pub fn clone(source: &Path, target: &Path) -> io::Result<()> {
-    let (source, target) = (File::open(source)?, create_private(target)?);
-    match reflink(&source, &target) {
+    clone_into(&File::open(source)?, &create_private(target)?)
+}
+
+/// The same, into an empty file.
+pub fn clone_into(source: &File, target: &File) -> io::Result<()> {
+    match reflink(source, target) {
         true => Ok(()),
-        false => copy_sparsely(&source, &target),
+        false => sparse::copy(source, target),
     }
 }
 
@@ -34,48 +35,6 @@ pub fn clone(source: &Path, target: &Path) -> io::Result<()> {
 fn reflink(source: &File, target: &File) -> bool {
     // SAFETY: FICLONE takes a descriptor by value and touches no memory of ours.
     unsafe { libc::ioctl(target.as_raw_fd(), libc::FICLONE, source.as_raw_fd()) == 0 }
-}
-
-/// Leaves a hole for every block of zeros, and does not read the source's own holes.
-pub fn copy_sparsely(source: &File, target: &File) -> io::Result<()> {
-    let length = source.metadata()?.len();
-    target.set_len(length)?;
-    let mut buffer = vec![0; COPY_BYTES];
-    let mut position = 0;
-    while let Some(start) = seek(source, position, Whence::SeekData)? {
-        let end = seek(source, start, Whence::SeekHole)?.unwrap_or(length);
-        let size = usize::try_from(end.min(length).saturating_sub(start)).unwrap_or(COPY_BYTES);
-        let data = &mut buffer[..size.min(COPY_BYTES)];
-        if data.is_empty() {
-            break;
-        }
-        source.read_exact_at(data, start)?;
-        write_nonzero_blocks(target, data, start)?;
-        position = start + data.len() as u64;
-    }
-    Ok(())
-}
-
-fn seek(file: &File, from: u64, whence: Whence) -> io::Result<Option<u64>> {
-    match lseek(file, from.cast_signed(), whence) {
-        Ok(offset) => Ok(Some(offset.cast_unsigned())),
-        Err(Errno::ENXIO) => Ok(None),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn write_nonzero_blocks(target: &File, data: &[u8], offset: u64) -> io::Result<()> {
-    static ZEROS: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
-    let write =
-        |start: usize, end: usize| target.write_all_at(&data[start..end], offset + start as u64);
-    let mut run_start = 0;
-    for (index, block) in data.chunks(BLOCK_BYTES).enumerate() {
-        if block == &ZEROS[..block.len()] {
-            write(run_start, index * BLOCK_BYTES)?;
-            run_start = index * BLOCK_BYTES + block.len();
-        }
-    }
-    write(run_start, data.len())
 }
 
 /// Puts read-only files into jails as hard links, so that VMs share their pages.
@@ -141,20 +100,6 @@ fn remove_unused(copies: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_sparse_copy_is_equal_and_takes_no_room_for_zeros() {
-        let folder = tempfile::tempdir().unwrap();
-        let [source, target] = ["source", "target"].map(|name| folder.path().join(name));
-        let file = create_private(&source).unwrap();
-        file.write_all_at(&vec![0; 3 << 20], 0).unwrap();
-        for offset in [5, (1 << 20) - 2, 9 << 20] {
-            file.write_all_at(b"data", offset).unwrap();
-        }
-        copy_sparsely(&file, &create_private(&target).unwrap()).unwrap();
-        assert!(fs::read(&source).unwrap() == fs::read(&target).unwrap());
-        assert!(fs::metadata(target).unwrap().blocks() * 512 < 1 << 20);
-    }
 
     #[test]
     fn a_file_from_another_filesystem_is_copied_once_for_all_jails() {

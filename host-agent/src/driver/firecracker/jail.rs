@@ -10,7 +10,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use berth_model::Resources;
 use firecracker_rs_sdk::firecracker::FirecrackerOption;
 use firecracker_rs_sdk::jailer::JailerOption;
 use nix::sys::stat::Mode;
@@ -27,11 +26,14 @@ pub mod names {
     pub const KERNEL: &str = "kernel";
     pub const INITRAMFS: &str = "initramfs";
     pub const ROOT_IMAGE: &str = "root.erofs";
-    // These four are also the files of a checkpoint.
+    // These six are also the files of a checkpoint.
     pub const DISK: &str = "disk.ext4";
     pub const MEMORY: &str = "memory";
     pub const STATE: &str = "state";
     pub const VERSION: &str = "firecracker-version";
+    pub const WORKING_SET: &str = "working-set-v1";
+    /// Absent if the VM was booted.
+    pub const BASE: &str = "memory.base";
     // A memory file must not change while it is mapped, so a new snapshot has names of its own.
     pub const NEW_MEMORY: &str = "new-memory";
     pub const NEW_STATE: &str = "new-state";
@@ -42,8 +44,6 @@ pub const CONSOLE: &str = "console";
 pub const LOG: &str = "log";
 const USER: &str = "user";
 const PROCESS: &str = "pid";
-/// However small the VM, the jail must have room for a file of its device state.
-const SMALLEST_FILE_LIMIT: u64 = 64 << 20;
 
 #[derive(Clone)]
 pub struct Jail {
@@ -57,6 +57,10 @@ impl Jail {
         let folder = state_dir.join("vms").join(id.as_str());
         let id = id.clone();
         Self { id, folder }
+    }
+
+    pub fn id(&self) -> &MachineId {
+        &self.id
     }
 
     pub fn folder(&self) -> &Path {
@@ -118,23 +122,14 @@ impl Jail {
 
     /// The jailer becomes Firecracker without forking. It is given no cgroup, and so no cgroup
     /// version: the caller starts it inside one, under either version.
-    pub fn command(
-        &self,
-        runtime: &Runtime,
-        group: u32,
-        namespace: &Path,
-        resources: Resources,
-    ) -> io::Result<Command> {
+    pub fn command(&self, runtime: &Runtime, group: u32, namespace: &Path) -> io::Result<Command> {
         let mut firecracker = FirecrackerOption::new(&runtime.firecracker);
         firecracker.api_sock(SOCKET).log_path(Some(LOG));
         firecracker.level("Error");
-        let largest_file = resources.memory_bytes().max(resources.disk_bytes());
-        let largest_file = usize::try_from(largest_file.max(SMALLEST_FILE_LIMIT));
         let (id, group, user) = (self.id.as_str(), group as usize, self.user()? as usize);
         let mut command = JailerOption::new(&runtime.jailer, &runtime.firecracker, id, group, user)
             .chroot_base_dir(Some(&self.folder))
             .netns(Some(namespace))
-            .resource_limit(vec![("fsize".into(), largest_file.unwrap_or(usize::MAX))])
             .firecracker_option(Some(&firecracker))
             .build_cmd()
             .map_err(io::Error::other)?;

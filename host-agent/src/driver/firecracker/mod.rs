@@ -8,15 +8,19 @@ mod api;
 mod config;
 mod files;
 mod jail;
+mod jailed;
 pub mod kernel;
 pub(crate) mod kvm;
+mod lineage;
 mod output;
 mod probe;
 mod releases;
 pub(crate) mod runtime;
+mod spares;
 mod tool;
 mod users;
 mod vm;
+mod working_set;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,28 +29,25 @@ use std::{fs, io};
 
 use async_trait::async_trait;
 use berth_model::Isolation;
-use nix::unistd::Pid;
 
 use self::api::Operation;
 pub use self::config::FirecrackerConfig;
 use self::files::Sharing;
 use self::jail::{Jail, names};
+use self::jailed::{Jailed, Launch};
 use self::kernel::BootFiles;
 use self::releases::Releases;
 use self::runtime::Runtime;
-use self::vm::{Outputs, Vm};
-use super::process::{Watched, detach};
+use self::spares::Spares;
+pub use self::spares::remove_stale_spares;
+use self::vm::Vm;
+use super::process::Watched;
 use super::{
     Driver, DriverContext, DriverError, IoContext, Machine, MachineId, MachineSpec, Priority,
     blocking,
 };
-use crate::cgroup::{Cgroup, Limits};
-use crate::slot::{Slot, Wiring};
-
-/// Beyond the guest's memory: Firecracker itself, KVM's tables, and disk writes on their way out.
-const OVERHEAD_BYTES: u64 = 128 << 20;
-/// Beyond one thread for each vCPU.
-const SPARE_THREADS: u32 = 16;
+use crate::cgroup::Cgroup;
+use crate::slot::Slot;
 
 pub struct FirecrackerDriver {
     context: DriverContext,
@@ -55,6 +56,7 @@ pub struct FirecrackerDriver {
     version: String,
     boot_files: BootFiles,
     sharing: Arc<Sharing>,
+    spares: Spares,
 }
 
 impl FirecrackerDriver {
@@ -79,6 +81,7 @@ impl FirecrackerDriver {
             releases,
             version,
             boot_files,
+            spares: Spares::default(),
         })
     }
 
@@ -89,78 +92,71 @@ impl FirecrackerDriver {
         checkpoint: Option<&Path>,
         priority: Priority,
     ) -> Result<Vm, DriverError> {
-        // Apart from the rest, so that a repeated ID cannot remove the machine that has it.
+        let version = match checkpoint.map(|folder| folder.join(names::VERSION)) {
+            Some(path) => fs::read_to_string(&path).context(format!("read {}", path.display()))?,
+            None => self.version.clone(),
+        };
         let jail = Jail::new(&self.context.state_dir, &spec.id);
-        jail.reserve().context("make the VM's folder")?;
-        let started = self.assemble(jail, spec, checkpoint, priority).await;
-        if started.is_err()
-            && let Err(error) = self.remove(&spec.id).await
-        {
-            tracing::error!(machine = %spec.id, %error, "cannot remove a VM that failed to start");
+        let spare = self.take_spare(&spec.id, &version).await?;
+        if spare.is_none() {
+            // Apart from the rest, so that a repeated ID cannot remove the machine that has it.
+            jail.reserve().context("make the VM's folder")?;
+        }
+        let assemble = async {
+            let jailed = match spare {
+                Some(spare) => spare,
+                None => self.launch(jail, &version, priority).await?,
+            };
+            if let Err(error) = self.run_guest(&jailed, spec, checkpoint, priority).await {
+                jailed.kill().await?;
+                return Err(error);
+            }
+            Ok(Vm::new(jailed, spec.resources))
+        };
+        let started = assemble.await;
+        if started.is_err() {
+            self.remove_or_log(&spec.id).await;
         }
         started
     }
 
-    async fn assemble(
+    async fn launch(
         &self,
         jail: Jail,
+        version: &str,
+        priority: Priority,
+    ) -> Result<Jailed, DriverError> {
+        let runtime = self.releases.find(version).ok_or_else(|| {
+            DriverError::Unusable(format!(
+                "this needs Firecracker {version:?}, which this host lacks"
+            ))
+        })?;
+        let launch = Launch {
+            installation: &self.context.installation,
+            runtime,
+            version,
+            first_id: self.config.first_user_id.get(),
+            patience: self.patience(),
+        };
+        Jailed::launch(jail, launch, priority).await
+    }
+
+    async fn run_guest(
+        &self,
+        jailed: &Jailed,
         spec: &MachineSpec,
         checkpoint: Option<&Path>,
         priority: Priority,
-    ) -> Result<Vm, DriverError> {
-        let (installation, resources) = (&self.context.installation, spec.resources);
-        let runtime = self.runtime_for(&jail, checkpoint)?;
-        // The first ID is also the group that all VMs share.
-        let first_id = self.config.first_user_id.get();
-        let owner = jail.create(first_id).context("make the VM's jail")?;
-        let (slot, furnished) = tokio::join!(
-            Slot::create(installation, &spec.id, Wiring::Tap { owner }),
-            self.furnish(&jail, spec, checkpoint),
-        );
-        let (slot, ()) = (slot?, furnished?);
-
-        let cgroup = Cgroup::new(installation, &spec.id)?;
-        let limits = Limits {
-            cpus: resources.cpus,
-            memory_bytes: resources.memory_bytes() + OVERHEAD_BYTES,
-            processes: resources.cpus.saturating_add(SPARE_THREADS),
-        };
-        cgroup.create(&limits, priority)?;
-
-        let outputs = Outputs::follow(&jail, spec)?;
-        let command = jail.command(&runtime, first_id, slot.path(), resources);
-        let mut command = command.context("prepare the jailer")?;
-        detach(&mut command);
-        cgroup.join_on_exec(&mut command)?;
-        let child = blocking(move || command.spawn()).await;
-        let pid = Pid::from_raw(child.context("start the jailer")?.id().cast_signed());
-        let process = Watched::open(pid).context("watch Firecracker")?;
-        let vm = Vm::new(spec, jail, slot, cgroup, process, outputs, self.patience())?;
-
+    ) -> Result<(), DriverError> {
+        jailed.cap(spec.resources, priority)?;
+        self.furnish(&jailed.jail, spec, checkpoint).await?;
         let operation = match checkpoint {
             Some(_) => Operation::Restore(&self.config),
-            None => Operation::Boot(resources, &self.config),
+            None => Operation::Boot(spec.resources, &self.config),
         };
-        if let Err(error) = vm.start(operation, pid).await {
-            vm.kill().await?;
-            return Err(error);
-        }
-        Ok(vm)
-    }
-
-    /// Finds the release that a VM needs, and notes it for the VM's own checkpoints.
-    fn runtime_for(&self, jail: &Jail, checkpoint: Option<&Path>) -> Result<Runtime, DriverError> {
-        let label = match checkpoint.map(|folder| folder.join(names::VERSION)) {
-            Some(path) => fs::read_to_string(&path).context(format!("read {}", path.display()))?,
-            None => self.version.clone(),
-        };
-        let runtime = self.releases.find(&label).ok_or_else(|| {
-            DriverError::Unusable(format!(
-                "this needs Firecracker {label:?}, which this host lacks"
-            ))
-        })?;
-        fs::write(jail.outside(names::VERSION), label).context("note Firecracker's version")?;
-        Ok(runtime)
+        jailed.perform(operation).await?;
+        let recorded = jailed.jail.record_process(jailed.pid);
+        recorded.context("record the VM's process")
     }
 
     /// Puts into the jail all that Firecracker will open.
@@ -170,28 +166,46 @@ impl FirecrackerDriver {
         spec: &MachineSpec,
         checkpoint: Option<&Path>,
     ) -> Result<(), DriverError> {
-        let mut shared = vec![(names::ROOT_IMAGE, spec.root_image.clone())];
-        let disk = jail.outside(names::DISK);
+        let (root, disk) = (&spec.root_image, jail.outside(names::DISK));
+        self.share(jail, names::ROOT_IMAGE, root).await?;
         if let Some(checkpoint) = checkpoint {
-            shared.extend([names::MEMORY, names::STATE].map(|name| (name, checkpoint.join(name))));
+            for name in [names::MEMORY, names::STATE] {
+                self.share(jail, name, &checkpoint.join(name)).await?;
+            }
+            let inherited = lineage::inherit(jail, checkpoint, self.config.diff_snapshots);
+            inherited.context("keep the VM's memory for its snapshots")?;
+            let (folder, memory) = (checkpoint.to_owned(), jail.inside(names::MEMORY));
             let saved = checkpoint.join(names::DISK);
             let action = format!("copy {}", saved.display());
-            let cloned = blocking(move || files::clone(&saved, &disk)).await;
+            let (prefetched, cloned) = tokio::join!(
+                blocking(move || working_set::prefetch(&folder, &memory)),
+                blocking(move || files::clone(&saved, &disk)),
+            );
+            if let Err(error) = prefetched {
+                tracing::warn!(%error, "cannot prefetch a VM's working set");
+            }
             cloned.context(action)?;
         } else {
-            shared.push((names::KERNEL, self.boot_files.kernel.clone()));
-            shared.push((names::INITRAMFS, self.boot_files.initramfs.clone()));
+            let BootFiles { kernel, initramfs } = &self.boot_files;
+            self.share(jail, names::KERNEL, kernel).await?;
+            self.share(jail, names::INITRAMFS, initramfs).await?;
             format_disk(disk, spec.resources.disk_bytes()).await?;
         }
-        jail.hand_over(names::DISK)
-            .context("give the VM its disk")?;
-        for (name, source) in shared {
-            let action = format!("share {} with the VM", source.display());
-            let (sharing, target) = (self.sharing.clone(), jail.inside(name));
-            let linked = blocking(move || sharing.link(&source, &target)).await;
-            linked.context(action)?;
+        jail.hand_over(names::DISK).context("give the VM its disk")
+    }
+
+    async fn share(&self, jail: &Jail, name: &str, source: &Path) -> Result<(), DriverError> {
+        let action = format!("share {} with the VM", source.display());
+        let (sharing, source, target) =
+            (self.sharing.clone(), source.to_owned(), jail.inside(name));
+        let linked = blocking(move || sharing.link(&source, &target)).await;
+        linked.context(action)
+    }
+
+    async fn remove_or_log(&self, id: &MachineId) {
+        if let Err(error) = self.remove(id).await {
+            tracing::error!(machine = %id, %error, "cannot remove a VM that has no guest");
         }
-        Ok(())
     }
 
     fn patience(&self) -> Duration {
@@ -223,7 +237,8 @@ pub async fn remove(context: &DriverContext, id: &MachineId) -> Result<(), Drive
     }
     Slot::remove(&context.installation, id)?;
     let removed = blocking(move || jail.remove()).await;
-    removed.context("remove the VM's jail")
+    removed.context("remove the VM's jail")?;
+    spares::forget(context, id)
 }
 
 #[async_trait]
@@ -238,6 +253,26 @@ impl Driver for FirecrackerDriver {
 
     fn can_restore(&self, runtime_version: &str) -> bool {
         self.releases.find(runtime_version).is_some()
+    }
+
+    fn next_id(&self, priority: Priority) -> MachineId {
+        // A pool's refill has time to make its own.
+        let spare = (priority == Priority::Normal).then(|| self.spares.promise());
+        spare.flatten().unwrap_or_else(MachineId::random)
+    }
+
+    async fn prepare_ahead(&self, starts: usize) -> Result<bool, DriverError> {
+        if self.spares.count() >= starts {
+            return Ok(false);
+        }
+        self.add_spare().await.map(|()| true)
+    }
+
+    async fn remove_spares(&self) {
+        // Those that were promised before now belong to starts that are under way.
+        while let Some(unused) = self.spares.promise() {
+            self.remove_or_log(&unused).await;
+        }
     }
 
     async fn boot(
@@ -260,25 +295,21 @@ impl Driver for FirecrackerDriver {
     }
 
     async fn adopt(&self, spec: &MachineSpec) -> Result<Option<Arc<dyn Machine>>, DriverError> {
-        let installation = &self.context.installation;
         let jail = Jail::new(&self.context.state_dir, &spec.id);
-        let cgroup = Cgroup::new(installation, &spec.id)?;
-        let Some(pid) = jail.recorded_process() else {
-            return Ok(None);
+        // Firecracker takes one request at a time, and a host agent that was killed may have left
+        // it writing a snapshot.
+        let patience = match jail.outside(names::NEW_MEMORY).exists() {
+            true => self.patience() + Operation::Snapshot(spec.resources).extra_time(),
+            false => self.patience(),
         };
-        // Opened first, so that the cgroup vouches for this very process and not for its ID.
-        let process = Watched::open(pid);
-        if !cgroup.processes()?.contains(&pid) {
-            return Ok(None);
-        }
-        let process = process.context("watch Firecracker")?;
-        let slot = Slot::open(installation, &spec.id)?;
-        let outputs = Outputs::follow(&jail, spec)?;
-        let vm = Vm::new(spec, jail, slot, cgroup, process, outputs, self.patience())?;
-        Ok(Some(Arc::new(vm)))
+        let found = Jailed::find(jail, &self.context.installation, patience)?;
+        Ok(found.map(|jailed| Arc::new(Vm::new(jailed, spec.resources)) as _))
     }
 
     async fn remove(&self, id: &MachineId) -> Result<(), DriverError> {
+        if let Some(spare) = self.spares.take(id) {
+            spare.kill().await?;
+        }
         remove(&self.context, id).await
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use berth_model::Resources;
 
 use super::FirecrackerDriver;
-use super::vm::{Vm, describe};
+use super::jailed::describe;
+use super::vm::Vm;
 use crate::driver::{Driver, DriverError, Machine, MachineId, MachineSpec, Priority};
 use crate::guest::{Guest, GuestKey};
 

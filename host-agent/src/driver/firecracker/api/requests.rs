@@ -37,6 +37,8 @@ pub enum Operation<'a> {
     Resume,
     /// Of a paused VM.
     Snapshot(Resources),
+    /// The same, where the memory file holds the previous snapshot and takes only the dirty pages.
+    DiffSnapshot(Resources),
 }
 
 pub(super) struct Request {
@@ -52,13 +54,13 @@ impl Operation<'_> {
             Self::Restore(_) => "restore the VM",
             Self::Pause => "pause the VM",
             Self::Resume => "resume the VM",
-            Self::Snapshot(_) => "snapshot the VM",
+            Self::Snapshot(_) | Self::DiffSnapshot(_) => "snapshot the VM",
         }
     }
 
     pub fn extra_time(self) -> Duration {
         match self {
-            Self::Snapshot(resources) => {
+            Self::Snapshot(resources) | Self::DiffSnapshot(resources) => {
                 Duration::from_secs((resources.memory_mib / SLOWEST_DISK_MIB_PER_SECOND).into())
             }
             _ => Duration::ZERO,
@@ -71,7 +73,8 @@ impl Operation<'_> {
             Self::Restore(config) => restore(config),
             Self::Pause => vec![patch("/vm", VM_STATE_PAUSED)],
             Self::Resume => vec![patch("/vm", VM_STATE_RESUMED)],
-            Self::Snapshot(_) => vec![snapshot()],
+            Self::Snapshot(_) => vec![snapshot(SnapshotType::Full)],
+            Self::DiffSnapshot(_) => vec![snapshot(SnapshotType::Diff)],
         }
     }
 }
@@ -126,7 +129,12 @@ fn restore(config: &FirecrackerConfig) -> Vec<Request> {
         backend_type: BackendType::File,
         backend_path: names::MEMORY.into(),
     };
-    let load = json!({"snapshot_path": names::STATE, "mem_backend": memory, "resume_vm": false});
+    let load = json!({
+        "snapshot_path": names::STATE,
+        "mem_backend": memory,
+        "track_dirty_pages": config.diff_snapshots,
+        "resume_vm": false,
+    });
     let drive = |id| patch(&format!("/drives/{id}"), drive_limits(id, config));
     let interface = format!("/network-interfaces/{INTERFACE}");
     vec![
@@ -138,9 +146,9 @@ fn restore(config: &FirecrackerConfig) -> Vec<Request> {
     ]
 }
 
-fn snapshot() -> Request {
+fn snapshot(kind: SnapshotType) -> Request {
     let parameters = SnapshotCreateParams {
-        snapshot_type: Some(SnapshotType::Full),
+        snapshot_type: Some(kind),
         snapshot_path: names::NEW_STATE.into(),
         mem_file_path: names::NEW_MEMORY.into(),
         version: None,

@@ -107,7 +107,8 @@ fn after<'a>(operation: &Operation, config: &'a FirecrackerConfig) -> Option<Ope
     match operation {
         Operation::Boot(..) => Some(Operation::Pause),
         Operation::Pause => Some(Operation::Snapshot(SIZE)),
-        Operation::Snapshot(_) => Some(Operation::Resume),
+        Operation::Snapshot(_) => Some(Operation::DiffSnapshot(SIZE)),
+        Operation::DiffSnapshot(_) => Some(Operation::Resume),
         Operation::Resume => Some(Operation::Restore(config)),
         Operation::Restore(_) => None,
     }
@@ -122,7 +123,7 @@ async fn every_request_fits_the_fields_of_firecrackers_api() {
         api.perform(operation).await.unwrap();
     }
     let received = received.lock().unwrap();
-    assert_eq!(received.len(), 15);
+    assert_eq!(received.len(), 16);
     for (method, path, body) in received.iter() {
         let verdict = check_request(method, path, body);
         assert_eq!(verdict, Ok(()), "{method} {path} {body}");
