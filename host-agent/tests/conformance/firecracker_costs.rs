@@ -130,6 +130,24 @@ fn a_restore_prefetches_what_the_guest_was_using() {
 
 #[test]
 #[ignore = "needs Firecracker: run `make lab`"]
+fn a_snapshot_comes_with_its_base_from_which_few_pages_differ() {
+    run(async {
+        let sandbox = Sandbox::start().await;
+        sandbox.sh("echo hi").await;
+        let checkpoint = sandbox.checkpoint().await;
+        let [now, base] = ["memory", "memory.base"].map(|name| checkpoint.folder.join(name));
+        let [now, base] = [now, base].map(|path| fs::read(path).unwrap());
+        let [pages, chunks] = [4, 256].map(|kib| {
+            let pairs = now.chunks(kib << 10).zip(base.chunks(kib << 10));
+            pairs.filter(|(now, base)| now != base).count() * kib
+        });
+        println!("changed by a claim and a command: {pages} KiB in pages, {chunks} KiB in chunks");
+        assert!(pages > 0 && pages * 2 < chunks);
+    });
+}
+
+#[test]
+#[ignore = "needs Firecracker: run `make lab`"]
 fn a_diff_snapshot_writes_only_dirty_pages_and_a_failure_loses_none() {
     run(async {
         let driver = driver_with(FirecrackerConfig {
