@@ -7,7 +7,7 @@ RELEASE_BUILD := $(TARGET_DIR)/release/berth
 # Tests start sandboxes, so they run as root, while the build does not.
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(unix)".runner="$(SUDO)"')
 
-.PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra test-fleet fleet \
+.PHONY: run bench lab test-firecracker test lint test-rust test-clients test-infra test-fleet chaos fleet \
 	test-console console-client test-agents test-templates package test-package test-nomad python-packages sqlx setup setup-tests
 .NOTPARALLEL:
 
@@ -58,7 +58,12 @@ test-nomad: $(BERTH) python-packages
 
 # Two replicas and three hosts in network namespaces: moves, partitions, outages and restarts.
 test-fleet: setup-tests
-	cargo test --locked --workspace --test e2e $(AS_ROOT) -- --ignored fleet::
+	cargo test --locked --workspace --test e2e $(AS_ROOT) -- --ignored fleet:: chaos::
+
+# Mixed work on that fleet while its parts fail: make chaos ARGS='--seed 7 --rounds 50'
+chaos: setup-tests
+	cargo build --locked --workspace
+	$(SUDO) $(TARGET_DIR)/debug/berth-test-fleet chaos $(ARGS)
 
 # Starts that fleet and prints its export lines.
 fleet: setup-tests

@@ -111,6 +111,8 @@ impl Scheduler {
         self.withdraw_route(id).await;
         match self.store().sandbox(team, id).await {
             Ok(Some(sandbox)) if sandbox.state() != State::Running => Error::not_running(&sandbox),
+            // It may only have been paused or moved.
+            Err(unknown) => unknown.into(),
             // The host has yet to report it, and has said why itself.
             _ => error,
         }

@@ -89,7 +89,8 @@ impl Scheduler {
             return Err(error);
         }
         self.withdraw_route(&stale.sandbox).await;
-        let Ok(Some(sandbox)) = self.store().sandbox(stale.team, &stale.sandbox).await else {
+        // Without Postgres there is no telling an end from a pause or a move.
+        let Some(sandbox) = self.store().sandbox(stale.team, &stale.sandbox).await? else {
             return Err(error);
         };
         let sandbox = self.await_move(sandbox).await?;

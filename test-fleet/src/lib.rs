@@ -5,10 +5,12 @@
 //! that started it.
 
 mod base;
+pub mod chaos;
 mod network;
 mod node;
 mod process;
 mod seaweed;
+mod store_front;
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -17,11 +19,14 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use berth_sdk::Client;
 use berth_store::local::{LocalPostgres, LocalRedis};
+use nix::sys::signal::Signal;
+use object_store::ObjectStore;
 
 pub use self::base::OTHER_BASE_MARK;
 pub use self::network::{Machine, SERVICES};
@@ -30,11 +35,14 @@ pub use self::node::Node;
 pub use self::process::Process;
 use self::process::{User, until};
 pub use self::seaweed::Seaweed;
+pub use self::store_front::{StoreFront, StoreTrouble};
 
 const REPLICAS: u8 = 2;
 const HOSTS: u8 = 3;
 const NOBODY: Option<u32> = Some(65534);
 const API_PORT: u16 = 7070;
+const POSTGRES_PORT: u16 = 5432;
+const STORE_PORT: u16 = 8333;
 /// Runs when its input closes, which also happens if this process is killed.
 const JANITOR: &str = r#"read -r _; status=0
 for host in "$0"/host-*; do "$0/berth" down --data-dir "$host" || status=1; done
@@ -75,6 +83,8 @@ pub struct Fleet {
     pub postgres: Option<LocalPostgres>,
     pub redis: Option<LocalRedis>,
     pub objects: Seaweed,
+    /// Replicas and hosts reach the object store through this.
+    pub store_front: StoreFront,
     /// Those that `berth env` prints, for the balancer.
     pub variables: BTreeMap<String, String>,
     /// Each leads to one replica.
@@ -127,10 +137,13 @@ impl Fleet {
         );
         let (scratch, network) = (Scratch::new(&options.berth)?, Network::new()?);
         let sockets = scratch.path.join("run");
+        let front = network.listen(STORE_PORT)?;
+        let objects = Seaweed::start(&scratch.path, network.switch.clone(), SERVICES).await?;
         let mut fleet = Self {
-            objects: Seaweed::start(&scratch.path, network.switch.clone(), SERVICES).await?,
+            store_front: StoreFront::start(front, network.switch.clone(), objects.address),
+            objects,
             relays: vec![
-                network.offer_socket(5432, sockets.join("postgres/.s.PGSQL.5432"))?,
+                network.offer_socket(POSTGRES_PORT, sockets.join("postgres/.s.PGSQL.5432"))?,
                 network.offer_socket(6379, sockets.join("redis/redis.sock"))?,
             ],
             replicas: Vec::new(),
@@ -163,11 +176,13 @@ impl Fleet {
         Ok(fleet)
     }
 
-    /// Mends every cut, starts whatever is stopped, and waits until every replica sees every host.
+    /// Mends every fault, starts whatever is stopped, and waits until every replica sees every host.
     pub async fn settle(&mut self) -> Result<()> {
+        self.store_front.set(None);
         self.start_databases().await?;
         for node in self.replicas.iter_mut().chain(&mut self.hosts) {
             node.machine.cut_from(&[])?;
+            node.signal(Signal::SIGCONT);
             if !node.is_running() {
                 node.start(&[])?;
             }
@@ -217,6 +232,23 @@ impl Fleet {
         let (address, relay) = self.network.balance(0, vec![inside]).await?;
         self.relays.push(relay);
         Ok(address.to_string())
+    }
+
+    /// The bucket, past its front.
+    pub async fn open_objects(&mut self) -> Result<Arc<dyn ObjectStore>> {
+        Seaweed::open_at(&self.reach(self.objects.address).await?)
+    }
+
+    /// Copies every node's log to a new folder, which outlasts the fleet.
+    pub fn keep_logs(&self) -> Result<PathBuf> {
+        let folder = tempfile::Builder::new()
+            .prefix("berth-fleet-logs-")
+            .tempdir()?
+            .keep();
+        for node in self.replicas.iter().chain(&self.hosts) {
+            fs::write(folder.join(&node.name), node.log())?;
+        }
+        Ok(folder)
     }
 
     /// The operator, through the balancer.
@@ -338,7 +370,8 @@ impl Fleet {
         let data_dir = self.scratch.path.join(&name);
         fs::create_dir(&data_dir)?;
         fs::set_permissions(&data_dir, Permissions::from_mode(0o700))?;
-        fs::write(data_dir.join("config.toml"), self.objects.config() + config)?;
+        let objects = Seaweed::config_at((SERVICES, STORE_PORT).into());
+        fs::write(data_dir.join("config.toml"), objects + config)?;
         Ok(Node {
             machine: self.network.add(number)?,
             berth: self.scratch.path.join("berth"),

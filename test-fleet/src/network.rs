@@ -22,7 +22,7 @@ use crate::process::run;
 
 /// The bridge's own address, where the databases and the object store are.
 pub const SERVICES: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);
-const BUFFER_BYTES: usize = 64 << 10;
+pub const BUFFER_BYTES: usize = 64 << 10;
 
 /// Dropping it closes its port and its connections.
 pub type Relay = AbortOnDropHandle<()>;
@@ -114,7 +114,7 @@ impl Network {
         Ok((listener.local_addr()?, relay(listener, connect)))
     }
 
-    fn listen(&self, port: u16) -> io::Result<TcpListener> {
+    pub fn listen(&self, port: u16) -> io::Result<TcpListener> {
         let socket = self.switch.within(TcpSocket::new_v4)?;
         socket.bind((SERVICES, port).into())?;
         socket.listen(1024)
@@ -130,18 +130,28 @@ impl Machine {
                 .map(|other| format!("ip {end} {other} drop; "));
             rules.collect()
         };
+        self.filter(&drops("saddr"), &drops("daddr"))
+    }
+
+    /// Drops every packet to and from this port of other machines, in place of any earlier cut.
+    pub fn cut_port(&self, port: u16) -> Result<()> {
+        self.filter(
+            &format!("tcp sport {port} drop;"),
+            &format!("tcp dport {port} drop;"),
+        )
+    }
+
+    fn filter(&self, incoming: &str, outgoing: &str) -> Result<()> {
         let rules = format!(
             "flush ruleset; table ip cut {{ \
-                 chain in {{ type filter hook input priority 0; {} }}; \
-                 chain out {{ type filter hook postrouting priority 0; {} }}; }}",
-            drops("saddr"),
-            drops("daddr"),
+                 chain in {{ type filter hook input priority 0; {incoming} }}; \
+                 chain out {{ type filter hook postrouting priority 0; {outgoing} }}; }}"
         );
         run(Command::new("nft").arg(rules), &self.namespace).map(drop)
     }
 }
 
-fn prompt(stream: TcpStream) -> io::Result<TcpStream> {
+pub fn prompt(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true).map(|()| stream)
 }
 

@@ -36,10 +36,14 @@ impl Node {
         Ok(())
     }
 
+    pub fn signal(&self, signal: Signal) {
+        if let Some(process) = &self.process {
+            process.signal(signal);
+        }
+    }
+
     pub async fn stop(&mut self, signal: Signal) -> Result<ExitStatus> {
-        self.process
-            .iter()
-            .for_each(|process| process.signal(signal));
+        self.signal(signal);
         self.ended().await
     }
 

@@ -1,20 +1,26 @@
 //! A real S3 server, with one bucket.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use berth_host_agent::slot::Namespace;
+use berth_snapshotter::ObjectsConfig;
+use object_store::ObjectStore;
 use serde_json::json;
 use tempfile::TempDir;
 
 use crate::process::{Process, User, command, run, until};
 
+const URL: &str = "s3://bucket/prefix";
+const KEY: &str = "test-key";
+const SECRET: &str = "test-secret";
+
 pub struct Seaweed {
     pub process: Process,
-    endpoint: String,
+    pub(crate) address: SocketAddr,
     _dir: TempDir,
 }
 
@@ -32,7 +38,7 @@ impl Seaweed {
         let dir = tempfile::tempdir_in(parent)?;
         let identities = json!({ "identities": [{
             "name": "berth",
-            "credentials": [{ "accessKey": "test-key", "secretKey": "test-secret" }],
+            "credentials": [{ "accessKey": KEY, "secretKey": SECRET }],
             "actions": ["Admin", "Read", "Write", "List"],
         }] });
         std::fs::write(dir.path().join("s3.json"), identities.to_string())?;
@@ -75,7 +81,7 @@ impl Seaweed {
                 "--aws-sigv4",
                 "aws:amz:us-east-1:s3",
             ]);
-            curl.args(["--user", "test-key:test-secret", "--max-time", "30"]);
+            curl.args(["--user", &format!("{KEY}:{SECRET}"), "--max-time", "30"]);
             curl.args(["--header", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]);
             curl.args(path.contains('/').then_some("-dready"));
             curl.arg(format!("{endpoint}/{path}"));
@@ -90,17 +96,31 @@ impl Seaweed {
         }
         Ok(Self {
             process,
-            endpoint,
+            address: (ip, port).into(),
             _dir: dir,
         })
     }
 
     /// The `[objects]` table that leads here.
     pub fn config(&self) -> String {
+        Self::config_at(self.address)
+    }
+
+    pub(crate) fn open_at(address: &str) -> Result<Arc<dyn ObjectStore>> {
+        let config = ObjectsConfig {
+            url: Some(URL.into()),
+            endpoint: Some(format!("http://{address}")),
+            access_key_id: Some(KEY.into()),
+            secret_access_key: Some(SECRET.into()),
+            ..ObjectsConfig::default()
+        };
+        Ok(config.open(Path::new(""))?)
+    }
+
+    pub(crate) fn config_at(address: SocketAddr) -> String {
         format!(
-            "[objects]\nurl = 's3://bucket/prefix'\nendpoint = '{}'\n\
-             access_key_id = 'test-key'\nsecret_access_key = 'test-secret'\n",
-            self.endpoint
+            "[objects]\nurl = '{URL}'\nendpoint = 'http://{address}'\n\
+             access_key_id = '{KEY}'\nsecret_access_key = '{SECRET}'\n"
         )
     }
 }

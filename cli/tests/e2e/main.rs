@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test's helpers fail by panicking")]
 
 mod backup;
+mod chaos;
 mod commands;
 mod doctor;
 mod egress;
@@ -13,6 +14,7 @@ mod grpc;
 mod harness;
 mod leaks;
 mod lifecycle;
+mod neighbours;
 mod quotas;
 mod rest;
 mod sandbox_domain;
