@@ -9,7 +9,7 @@ here=$(realpath "$(dirname "$0")")
 project=$(realpath "$here/../..")
 cache=$(dirname "$KERNEL")/lab
 release=$(basename "$KERNEL"/modules/*)
-root='' images=''
+root='' docker='' images=''
 readonly TIME_LIMIT=6h
 
 # cached NAME KEY COMMAND: sets NAME to a folder in the cache, which COMMAND fills the first time.
@@ -46,6 +46,7 @@ make_images_disk() {
   depmod --basedir "$1" "$release"
   place "$1/lib" "$scratch/tree/lib"
   place "$BASE_IMAGE" "$scratch/tree/files$BASE_IMAGE"
+  place "$DOCKER_BASE_IMAGE" "$scratch/tree/files$DOCKER_BASE_IMAGE"
   place "$KERNEL" "$scratch/tree/files$KERNEL"
   mkdir "$scratch/tree/run"
   format "$scratch/tree" "$1/images.ext4" 40G
@@ -57,7 +58,7 @@ make_run_disk() {
     "$project"/{examples,infra}; do
     [[ ! -e $path ]] || place "$path" "$run/files$path"
   done
-  for name in CASES TESTS FIRECRACKER BERTH CONFORMANCE E2E BASE_IMAGE KERNEL project; do
+  for name in CASES TESTS FIRECRACKER BERTH CONFORMANCE E2E BASE_IMAGE DOCKER_BASE_IMAGE KERNEL project; do
     printf 'export %s=%q\n' "$name" "${!name-}"
   done >"$run/settings"
   cp "$here/init.sh" "$run/init"
@@ -112,7 +113,10 @@ finish() {
 trap finish EXIT
 
 cached root "$(cat /etc/os-release "$here"/{build-root.sh,requirements.txt})" "$here/build-root.sh"
-cached images "$(cat "$BASE_IMAGE/image.json") $BASE_IMAGE $KERNEL $release" make_images_disk
+cached docker "$(cat "$BASE_IMAGE/image.json" "$project/templates/docker/install.sh")" \
+  "$here/build-docker-base.sh"
+DOCKER_BASE_IMAGE=$docker
+cached images "$BASE_IMAGE $DOCKER_BASE_IMAGE $KERNEL $release" make_images_disk
 make_run_disk
 make_initramfs
 run_qemu
