@@ -26,6 +26,7 @@ check . ruff format --check
 check tests/python mypy
 check templates/code-interpreter-v1 mypy
 check templates/docker mypy --strict trust.py
+check templates/mcp-gateway mypy --strict mcp_gateway.py
 check tests/node npm run lint
 check tests/node npm run typecheck
 

@@ -74,6 +74,7 @@ pub enum Call {
     Record(Kind, Outcome, serde_json::Value),
     Remember(Vec<Answered>),
     Ask(HeldRequest),
+    Mcp { server: String, json: String },
     IdentityToken(String),
 }
 

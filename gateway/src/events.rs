@@ -20,6 +20,15 @@ pub trait Events: Send + Sync + 'static {
     /// Returns when a person has decided. Dropping the future withdraws the request.
     async fn ask(&self, sandbox: &SandboxId, request: HeldRequest) -> Result<Answer, EventError>;
 
+    /// Gives the response to a JSON-RPC request. An empty `server` means all of the sandbox's.
+    /// Dropping the future cancels the request.
+    async fn mcp(
+        &self,
+        sandbox: &SandboxId,
+        server: String,
+        json: String,
+    ) -> Result<String, EventError>;
+
     async fn identity_token(
         &self,
         sandbox: &SandboxId,

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use berth_model::HostId;
+use berth_model::{HostId, mcp};
 use berth_proto::host::control_client::ControlClient;
 use berth_proto::host::{
     AskRequest, AskResponse, CertifyGatewayRequest, CertifyGatewayResponse, GetRulesRequest,
     HostCertificate, HostOrders, HostReport, HostRequest, IdentityTokenRequest,
-    IdentityTokenResponse, Rules, ShipAuditRequest,
+    IdentityTokenResponse, McpRequest, McpResponse, Rules, ShipAuditRequest,
 };
 use berth_proto::transport::{self, Credentials, Peer};
 use tonic::transport::Channel;
@@ -125,6 +125,14 @@ impl Control {
     /// Waits for a person. The gateway gives up at the policy's time-out for approvals.
     pub async fn ask(&self, request: AskRequest) -> Result<AskResponse, Status> {
         self.client().ask(request).await.map(Response::into_inner)
+    }
+
+    /// Waits for a person and a server. The gateway gives up when both have had their time.
+    pub async fn mcp(&self, request: McpRequest) -> Result<McpResponse, Status> {
+        // The response repeats the request's ID around the server's answer.
+        let most = mcp::MAX_ANSWER_BYTES + mcp::MAX_REQUEST_BYTES;
+        let mut client = self.client().max_decoding_message_size(most);
+        client.mcp(request).await.map(Response::into_inner)
     }
 }
 

@@ -9,7 +9,7 @@ use berth_gateway::{
     Answer, EventError, Events, Gateway, HeldRequest, IdentityToken, Secret, Sockets, Verdict,
 };
 use berth_model::{HostId, SandboxId};
-use berth_proto::host::{self, AskRequest, Header, IdentityTokenRequest};
+use berth_proto::host::{self, AskRequest, Header, IdentityTokenRequest, McpRequest};
 use berth_proto::wire::{GATEWAY_ADDRESS, GATEWAY_DNS_PORT, GATEWAY_TCP_PORT};
 use serde_json::{Value, json};
 use socket2::Type;
@@ -91,6 +91,17 @@ impl GatewayEvents {
         let ended = || EventError("the sandbox has ended".into());
         self.registry.get(id).ok_or_else(ended)
     }
+
+    /// What left between a checkpoint and the pause would leave again after the resume.
+    async fn once_unheld(&self, id: &SandboxId) -> Result<Arc<Sandbox>, EventError> {
+        let sandbox = self.sandbox(id)?;
+        tokio::select! {
+            biased;
+            () = sandbox.unheld() => {}
+            status = sandbox.gone() => return Err(event_error(status)),
+        }
+        Ok(sandbox)
+    }
 }
 
 #[async_trait]
@@ -102,13 +113,7 @@ impl Events for GatewayEvents {
         outcome: &'static str,
         detail: Value,
     ) -> Result<(), EventError> {
-        let sandbox = self.sandbox(id)?;
-        // What left between a checkpoint and the pause would leave again after the resume.
-        tokio::select! {
-            biased;
-            () = sandbox.unheld() => {}
-            status = sandbox.gone() => return Err(event_error(status)),
-        }
+        let sandbox = self.once_unheld(id).await?;
         GATEWAY_DECISIONS.add([kind, outcome], 1);
         let recorded = sandbox.record(kind, &format!("sandbox:{id}"), outcome, detail);
         recorded.map_err(|error| EventError(error.to_string()))
@@ -140,6 +145,21 @@ impl Events for GatewayEvents {
             },
             approval: response.approval,
         })
+    }
+
+    async fn mcp(
+        &self,
+        id: &SandboxId,
+        server: String,
+        json: String,
+    ) -> Result<String, EventError> {
+        let request = McpRequest {
+            host: self.host.to_string(),
+            sandbox: Some(self.once_unheld(id).await?.reference()),
+            server,
+            json,
+        };
+        Ok(self.control.mcp(request).await.map_err(event_error)?.json)
     }
 
     async fn identity_token(

@@ -21,6 +21,8 @@ pub struct Access {
     /// Variables that get the placeholder of the secret of the same name.
     pub secrets: Vec<String>,
     pub identity_tokens: BTreeMap<String, IdentityTokenSpec>,
+    /// The MCP servers that it may call.
+    pub mcp: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

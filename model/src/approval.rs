@@ -27,6 +27,9 @@ crate::word_enum! {
     }
 }
 
+/// The gateway holds only `http` and `https`, so no request can pass for a tool call.
+const TOOL_SCHEME: &str = "mcp://";
+
 /// What the approver is shown. All of it but `rule` comes from the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HeldRequest {
@@ -40,6 +43,23 @@ pub struct HeldRequest {
 }
 
 impl HeldRequest {
+    /// Its body is the whole of the arguments.
+    pub fn of_tool_call(rule: String, server: &str, tool: &str, arguments: String) -> Self {
+        Self {
+            rule,
+            method: "tools/call".to_owned(),
+            url: format!("{TOOL_SCHEME}{server}/{tool}"),
+            headers: Vec::new(),
+            body_start: arguments.into(),
+            body_continues: false,
+        }
+    }
+
+    /// The server and the tool, if this is a tool call.
+    pub fn tool_call(&self) -> Option<(&str, &str)> {
+        self.url.strip_prefix(TOOL_SCHEME)?.split_once('/')
+    }
+
     /// For whatever outlasts the decision or leaves Berth, since a query may hold a credential.
     pub fn url_without_query(&self) -> &str {
         self.url.split_once('?').map_or(&self.url, |(path, _)| path)

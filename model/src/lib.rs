@@ -9,6 +9,7 @@ mod isolation;
 mod join_token;
 mod lifecycle;
 pub mod limits;
+pub mod mcp;
 mod permission;
 pub mod placement;
 pub mod policy;

@@ -31,7 +31,7 @@ pub struct Volume {
 }
 
 /// A mount as a caller asks for it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountRequest {
     /// A name or an ID.
     pub volume: String,

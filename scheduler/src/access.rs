@@ -23,6 +23,9 @@ impl Scheduler {
         let policy = self.team_policy(caller.team).await?;
         let mut request = request.clone();
         self.admit_access(&policy, &request.access, None)?;
+        request.access.mcp = self
+            .registered_names(caller.team, &request.access.mcp)
+            .await?;
 
         let (rules, settings) = (&policy.sandbox, &mut request.settings);
         if rules.min_isolation > TeamPolicy::default().sandbox.min_isolation {
@@ -204,6 +207,7 @@ pub(crate) fn summary(access: &Access) -> Value {
         "header_rules": Vec::from_iter(network.rules.keys()),
         "secrets": access.secret_names(),
         "identity_tokens": access.identity_tokens,
+        "mcp": access.mcp,
     });
     if let Some(fields) = summary.as_object_mut() {
         fields.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value));

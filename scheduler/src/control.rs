@@ -12,8 +12,8 @@ use berth_proto::host::membership_server::MembershipServer;
 use berth_proto::host::{
     self as proto, AskRequest, AskResponse, CertifyGatewayRequest, CertifyGatewayResponse,
     GetRulesRequest, HostCertificate, HostOrders, HostReport, HostRequest, IdentityTokenRequest,
-    IdentityTokenResponse, KeepAliveResponse, Rules, SandboxRef, ShipAuditRequest,
-    ShipAuditResponse,
+    IdentityTokenResponse, KeepAliveResponse, McpRequest, McpResponse, Rules, SandboxRef,
+    ShipAuditRequest, ShipAuditResponse,
 };
 use berth_proto::transport::{self, Listener, Peer};
 use tokio::net::TcpListener;
@@ -184,6 +184,16 @@ impl Control for Service {
         let mut request = request.into_inner();
         let sandbox = self.0.held_by(host, request.sandbox.take()).await?;
         Ok(Response::new(self.0.ask(sandbox, request).await?))
+    }
+
+    async fn mcp(&self, request: Request<McpRequest>) -> Answer<McpResponse> {
+        let host = calling_host(&request, &request.get_ref().host)?;
+        let request = request.into_inner();
+        let sandbox = self.0.held_by(host, request.sandbox).await?;
+        let json = self
+            .0
+            .mcp_from_guest(sandbox, request.server, &request.json);
+        Ok(Response::new(McpResponse { json: json.await }))
     }
 
     async fn identity_token(

@@ -16,6 +16,7 @@ mod changes;
 mod control;
 mod create;
 mod deadline;
+mod destination;
 mod error;
 mod fleet;
 #[doc(hidden)]
@@ -27,6 +28,7 @@ mod inspect;
 mod keyring;
 mod launch;
 mod lifecycle;
+mod mcp;
 mod members;
 mod metrics;
 mod policy;
@@ -65,6 +67,7 @@ pub use changes::ChangesEvent;
 pub use error::{Error, ErrorKind};
 pub use guest::{GuestCall, GuestFrames, GuestSender};
 pub use hosts::{FleetTerms, Host, HostState};
+pub use mcp::{McpAuthorization, McpTool, NewMcpAuthorization};
 pub use policy::{Policy, PolicyChange};
 pub use secrets::SecretChange;
 pub use snapshots::{FORK_COUNT, Resume, SnapshotFilter};
@@ -114,6 +117,7 @@ struct Shared {
     /// By team. Repairs count as a team of their own.
     operations: tally::Tally<Option<TeamId>>,
     guest_calls: tally::Tally<guest::Holder>,
+    mcp: mcp::Broker,
     anonymous_lookups: Semaphore,
 }
 
@@ -148,6 +152,7 @@ impl Scheduler {
             courier: webhooks::Courier::new(config.webhook_guard.clone())?,
             operations: tally::Tally::new(),
             guest_calls: tally::Tally::new(),
+            mcp: mcp::Broker::new(config.mcp_guard.clone())?,
             anonymous_lookups: Semaphore::new(ANONYMOUS_LOOKUPS),
             store,
             config,

@@ -23,6 +23,8 @@ pub struct SchedulerConfig {
     pub retired_master_keys: Vec<[u8; 32]>,
     /// Which addresses teams' webhooks may lead to.
     pub webhook_guard: AddressGuard,
+    /// Which addresses remote MCP servers and their OAuth servers may have.
+    pub mcp_guard: AddressGuard,
     /// How many `base` sandboxes each host keeps ready until a target is set.
     pub pool_target: u32,
     /// Holds the audit trail's checkpoints. The default is in memory, which suits only tests.
@@ -46,6 +48,7 @@ impl SchedulerConfig {
             master_key,
             retired_master_keys: Vec::new(),
             webhook_guard: AddressGuard::default(),
+            mcp_guard: AddressGuard::default(),
             pool_target,
             objects: Arc::new(InMemory::new()),
             audit_retention: Self::DEFAULT_AUDIT_RETENTION,

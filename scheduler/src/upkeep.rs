@@ -45,6 +45,7 @@ impl Scheduler {
         self.start_measuring();
         self.start_meter();
         self.start_courier();
+        self.start_mcp_upkeep();
         self.start_build_upkeep();
         self.start_fleet_upkeep();
         self.until_shutdown(self.clone().heed(self.store().wakeups()));

@@ -19,6 +19,8 @@ pub struct Approval {
     pub started_by: String,
     /// The rule that holds it.
     pub rule: String,
+    /// Set for a call of an MCP tool, whose body is all of its arguments.
+    pub tool: Option<HeldTool>,
     /// Its HTTP method.
     pub method: String,
     /// Where it would go.
@@ -39,6 +41,15 @@ pub struct Approval {
     pub created_at: DateTime<Utc>,
     /// When silence becomes a refusal.
     pub expires_at: DateTime<Utc>,
+}
+
+/// The tool that a held call is for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeldTool {
+    /// The MCP server's name.
+    pub server: String,
+    /// The tool's.
+    pub name: String,
 }
 
 /// How far an approval reaches.

@@ -28,6 +28,7 @@ mod folder;
 #[doc(hidden)]
 pub mod fuzz;
 mod hosts;
+mod mcp;
 mod observe;
 mod policy;
 mod pools;
@@ -43,7 +44,7 @@ mod tunnel;
 mod volumes;
 mod webhooks;
 
-pub use approvals::{Approval, ApprovalScope};
+pub use approvals::{Approval, ApprovalScope, HeldTool};
 pub use audit::{AuditFilter, AuditFormat, AuditRow, Verification};
 pub use changes::{Changes, Commit, FileChange, Mode, Selection};
 pub use client::Client;
@@ -52,6 +53,9 @@ pub use error::{Error, Result};
 pub use files::{Download, FileInfo, FileKind};
 pub use folder::{COPY_DIRECTORY, Copied, CopyOptions, Folder, Obstacle, Withheld};
 pub use hosts::{Host, JoinToken};
+pub use mcp::{
+    McpAuthorization, McpProgram, McpRemote, McpServer, McpTool, McpTransport, NewMcpAuthorization,
+};
 pub use observe::{LogLine, Port, Sample};
 pub use policy::{Decision, Policy};
 pub use pools::Pool;

@@ -39,6 +39,8 @@ pub struct NewSandbox {
     pub metadata: BTreeMap<String, String>,
     /// Each secret's placeholder is put in the variable of that name.
     pub secrets: Vec<String>,
+    /// The MCP servers that it may call.
+    pub mcp: Vec<String>,
     /// Volumes to mount.
     pub volumes: Vec<VolumeMount>,
     /// What it may reach, in the fields of E2B's `network`. The default is the team's.

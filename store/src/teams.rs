@@ -120,6 +120,8 @@ impl Store {
                  DELETE FROM secrets WHERE team = $1
              ), unhooked AS (
                  DELETE FROM webhooks WHERE team = $1
+             ), unregistered AS (
+                 DELETE FROM mcp_servers WHERE team = $1
              ), emptied AS (
                  DELETE FROM pool_targets WHERE team = $1
              )

@@ -3,6 +3,7 @@
 //! A sealed value is a format byte, the ID of its key, a nonce and XChaCha20-Poly1305 ciphertext. It
 //! opens only for the row that it was sealed for, so SQL cannot move it to another team or name.
 
+use berth_model::mcp::ServerId;
 use berth_model::volume::VolumeId;
 use berth_model::{SandboxId, TeamId};
 use chacha20poly1305::XChaCha20Poly1305;
@@ -22,6 +23,9 @@ pub enum Place<'a> {
     Secret(TeamId, &'a str),
     Access(TeamId, &'a SandboxId),
     VolumeToken(VolumeId),
+    McpGrant(ServerId),
+    /// An OAuth flow under way, which the person who began it carries.
+    McpAttempt(ServerId, &'a str),
 }
 
 impl Place<'_> {
@@ -31,6 +35,8 @@ impl Place<'_> {
             Self::Secret(team, name) => format!("secret {team} {}", name.to_ascii_lowercase()),
             Self::Access(team, sandbox) => format!("access {team} {sandbox}"),
             Self::VolumeToken(volume) => format!("volume token {volume}"),
+            Self::McpGrant(server) => format!("MCP grant {server}"),
+            Self::McpAttempt(server, person) => format!("MCP attempt {server} {person}"),
         }
     }
 }
@@ -170,6 +176,22 @@ impl Store {
             sqlx::query!(
                 "UPDATE sandboxes SET access = $2 WHERE id = $1",
                 sandbox.id,
+                sealed
+            )
+            .execute(&mut *transaction)
+            .await?;
+        }
+
+        let grants = sqlx::query!(
+            r#"SELECT id, sealed AS "sealed!" FROM mcp_servers
+               WHERE position($1 IN sealed) <> 1 FOR UPDATE"#,
+            current,
+        );
+        for grant in grants.fetch_all(&mut *transaction).await? {
+            let sealed = vault.reseal(Place::McpGrant(ServerId(grant.id)), &grant.sealed)?;
+            sqlx::query!(
+                "UPDATE mcp_servers SET sealed = $2 WHERE id = $1",
+                grant.id,
                 sealed
             )
             .execute(&mut *transaction)

@@ -24,6 +24,7 @@ impl From<proto::CreateRequest> for CreateSandbox {
             env: request.env.into_iter().collect(),
             metadata: request.metadata.into_iter().collect(),
             secrets: request.secrets,
+            mcp: request.mcp,
             volumes: request.volumes.into_iter().map(Into::into).collect(),
             network: StrictNetwork(NetworkRequest {
                 allow_internet_access: network.allow_internet_access,

@@ -47,6 +47,9 @@ pub(crate) struct CreateSandbox {
     /// Each secret's placeholder is put in the variable of that name.
     #[serde(default)]
     pub secrets: Vec<String>,
+    /// The MCP servers that it may call.
+    #[serde(default)]
+    pub mcp: Vec<String>,
     /// Volumes to mount. Under gVisor a sandbox with any boots, and so starts more slowly.
     #[serde(default)]
     pub volumes: Vec<VolumeMount>,
@@ -127,6 +130,7 @@ impl Api {
             access: Access {
                 network: request.network.into(),
                 secrets: request.secrets,
+                mcp: request.mcp,
                 identity_tokens: request.identity_tokens,
             },
             volumes: request.volumes.into_iter().map(Into::into).collect(),

@@ -36,6 +36,8 @@ struct Approval {
     started_by: String,
     /// The rule that holds the request.
     rule: String,
+    /// Set for a call of an MCP tool, whose body is all of its arguments.
+    tool: Option<HeldTool>,
     method: String,
     url: String,
     /// Pairs of name and value, with credentials masked.
@@ -54,6 +56,12 @@ struct Approval {
     expires_at: DateTime<Utc>,
 }
 
+#[derive(Serialize, ToSchema)]
+struct HeldTool {
+    server: String,
+    name: String,
+}
+
 impl From<approval::Approval> for Approval {
     fn from(approval: approval::Approval) -> Self {
         let request = approval.request;
@@ -61,6 +69,10 @@ impl From<approval::Approval> for Approval {
             id: approval.id.to_string(),
             sandbox: approval.sandbox.to_string(),
             started_by: approval.started_by,
+            tool: request.tool_call().map(|(server, name)| HeldTool {
+                server: server.to_owned(),
+                name: name.to_owned(),
+            }),
             rule: request.rule,
             method: request.method,
             url: request.url,

@@ -8,6 +8,7 @@ mod extract;
 mod files;
 mod hosts;
 mod identity;
+mod mcp;
 mod observe;
 mod openapi;
 mod overview;
@@ -59,6 +60,7 @@ pub(crate) fn router(api: Api) -> Router {
         .merge(hosts::routes())
         .merge(policy::routes())
         .merge(secrets::routes())
+        .merge(mcp::routes())
         .merge(approvals::routes())
         .merge(audit::routes())
         .merge(tenancy::routes())

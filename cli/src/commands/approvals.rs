@@ -46,8 +46,15 @@ impl Approvals {
         };
         output.item(
             &decided,
-            format!("{}: {} {}", decided.state, decided.method, decided.url),
+            format!("{}: {}", decided.state, headline(&decided)),
         )
+    }
+}
+
+pub(super) fn headline(approval: &Approval) -> String {
+    match &approval.tool {
+        Some(tool) => format!("tool {} of the MCP server {}", tool.name, tool.server),
+        None => format!("{} {}", approval.method, approval.url),
     }
 }
 
@@ -60,7 +67,7 @@ pub(super) fn describe(approval: &Approval) -> Vec<String> {
             "  sandbox {} of {}, held by the rule `{}`",
             approval.sandbox, approval.started_by, approval.rule
         ),
-        format!("  | {} {}", approval.method, approval.url),
+        format!("  | {}", headline(approval)),
     ];
     lines.extend(
         approval

@@ -179,7 +179,11 @@ pub(super) fn brief(detail: &Value) -> String {
         .into_iter()
         .flatten()
         .filter(|(_, value)| !value.is_null());
+    let mut fields = Vec::from_iter(fields);
+    // Or a call's arguments would crowd out its tool.
+    fields.sort_by_key(|(name, _)| !["server", "tool"].contains(&name.as_str()));
     let fields: Vec<_> = fields
+        .into_iter()
         .map(|(name, value)| format!("{name}={value}"))
         .collect();
     let mut text = fields.join(" ");

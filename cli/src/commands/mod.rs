@@ -10,6 +10,7 @@ mod input;
 mod key;
 mod login;
 mod logs;
+mod mcp;
 mod policy;
 mod pool;
 mod quota;
@@ -101,6 +102,9 @@ pub enum Command {
     /// Store credentials that sandboxes use and never see
     #[command(subcommand)]
     Secret(secret::Secret),
+    /// Register MCP servers for sandboxes, or serve sandboxes to an MCP client
+    #[command(subcommand)]
+    Mcp(mcp::Mcp),
     /// Decide the requests that policy holds
     #[command(subcommand)]
     Approvals(approvals::Approvals),
@@ -172,6 +176,7 @@ async fn dispatch(command: Command, team: Option<&str>, output: Output) -> Resul
         Command::Hosts(hosts) => hosts.run(&client()?, output).await?,
         Command::Policy(policy) => policy.run(client, output).await?,
         Command::Secret(secret) => secret.run(&client()?, output).await?,
+        Command::Mcp(mcp) => mcp.run(&client()?, output).await?,
         Command::Approvals(approvals) => approvals.run(&client()?, output).await?,
         Command::Audit(audit) => audit.run(&client()?, output).await?,
         Command::Team(team) => team.run(client, output).await?,

@@ -49,6 +49,9 @@ pub struct Create {
     /// Put this secret's placeholder in the variable NAME
     #[arg(long = "secret", value_name = "NAME")]
     secrets: Vec<String>,
+    /// Let it call this MCP server; see `berth mcp ls`
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    mcp: Vec<String>,
     /// Mount a volume, read-only with :ro
     #[arg(short, long = "volume", value_name = "NAME:PATH[:ro]", value_parser = parse_mount)]
     volumes: Vec<VolumeMount>,
@@ -78,6 +81,7 @@ impl Create {
             env: self.env.into_iter().collect(),
             metadata: self.metadata.into_iter().collect(),
             secrets: self.secrets,
+            mcp: self.mcp,
             volumes: self.volumes,
             network: Some(json!({
                 "allowOut": self.allow,

@@ -26,6 +26,7 @@ const TABLES: &[&str] = &[
     "egress",
     "fleet",
     "host",
+    "mcp",
     "objects",
     "oidc",
     "scheduler",
@@ -44,10 +45,11 @@ pub struct Config {
     pub fleet: FleetSettings,
     pub host: HostSettings,
     pub objects: ObjectsConfig,
+    pub mcp: DestinationSettings,
     pub oidc: OidcSettings,
     pub scheduler: SchedulerSettings,
     pub telemetry: berth_telemetry::Settings,
-    pub webhooks: WebhookSettings,
+    pub webhooks: DestinationSettings,
 }
 
 #[derive(Deserialize)]
@@ -144,11 +146,11 @@ impl Default for SchedulerSettings {
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct WebhookSettings {
+pub struct DestinationSettings {
     private_ranges_allowed: Vec<IpNet>,
 }
 
-impl WebhookSettings {
+impl DestinationSettings {
     pub fn guard(&self) -> AddressGuard {
         AddressGuard {
             opened: self.private_ranges_allowed.clone(),

@@ -22,6 +22,7 @@ pub fn scheduler_config(
     settings.oidc = Oidc::new(&config.oidc)?;
     settings.pool_target = config.scheduler.pool_target;
     settings.webhook_guard = config.webhooks.guard();
+    settings.mcp_guard = config.mcp.guard();
     settings.objects = objects;
     settings.audit_retention = config.audit.retention();
     settings.public_url = public_url.trim_end_matches('/').to_owned();

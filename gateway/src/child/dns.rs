@@ -14,6 +14,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::hop;
+use super::http::mcp;
 use super::names::is_stand_in;
 use super::refusal::Refusal;
 use super::resolver::{self, ANSWER_LIFETIME, LookupError, MAX_DATAGRAM_BYTES};
@@ -115,12 +116,13 @@ async fn answer(sandbox: &Sandbox, question: &Query) -> Result<Vec<Record>, Resp
         return Err(ResponseCode::NXDomain);
     };
     let rules = sandbox.rules();
-    let allowed = rules.policy.may_look_up(&host);
+    let is_own = mcp::is_own(&host);
+    let allowed = !is_own && rules.policy.may_look_up(&host);
     let detail = json!({"host": host, "type": kind.to_string()});
     if allowed {
         let recorded = sandbox.record(Kind::Dns, Outcome::Allowed, detail).await;
         recorded.map_err(|_| ResponseCode::ServFail)?;
-    } else {
+    } else if !is_own {
         let refusal = Refusal::denied("policy does not allow this name, so it was not looked up");
         sandbox.record_refusal(Kind::Dns, detail, &refusal).await;
     }

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Services;
 use super::credentials::Credential;
+use super::http::mcp;
 use super::limits::{Counter, Pacer};
 use super::names::Names;
 use super::refusal::Refusal;
@@ -101,6 +102,7 @@ pub struct Sandbox {
     pub open_requests: Counter,
     pub held_requests: Counter,
     pub held_bytes: Arc<Semaphore>,
+    pub mcp: mcp::Requests,
 }
 
 impl Sandbox {
@@ -126,6 +128,7 @@ impl Sandbox {
             open_requests: Counter::default(),
             held_requests: Counter::default(),
             held_bytes: Arc::new(Semaphore::new(MAX_HELD_BYTES)),
+            mcp: mcp::Requests::default(),
         })
     }
 

@@ -241,7 +241,7 @@ async fn answer(
             ToParent::Cancel(id) => asks.remove(&id).iter().for_each(AbortHandle::abort),
             ToParent::Call(id, sandbox, call) => {
                 // Only a question can be withdrawn. A record is written even if its caller left.
-                let is_ask = matches!(call, Call::Ask(_));
+                let is_ask = matches!(call, Call::Ask(_) | Call::Mcp { .. });
                 let (shared, replies) = (shared.clone(), replies.clone());
                 let task = calls.spawn(async move {
                     let result = perform(&shared, &sandbox, call).await;
@@ -268,6 +268,7 @@ async fn perform(shared: &Shared, sandbox: &SandboxId, call: Call) -> Result<Val
             )
         }
         Call::Ask(request) => json!(events.ask(sandbox, request).await?),
+        Call::Mcp { server, json } => Value::String(events.mcp(sandbox, server, json).await?),
         Call::IdentityToken(name) => json!(events.identity_token(sandbox, &name).await?),
         Call::Remember(answers) => {
             if let Err(error) = shared.answers.append(sandbox, &answers) {

@@ -240,6 +240,10 @@ impl Events for Host {
         })
     }
 
+    async fn mcp(&self, _: &SandboxId, _: String, _: String) -> Result<String, EventError> {
+        Err(EventError("this host has no control plane".into()))
+    }
+
     async fn identity_token(&self, _: &SandboxId, name: &str) -> Result<IdentityToken, EventError> {
         self.tokens_issued.fetch_add(1, Ordering::SeqCst);
         Ok(IdentityToken {

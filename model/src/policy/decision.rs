@@ -1,5 +1,7 @@
 //! What policy makes of a request, and whose policy said so.
 
+use std::fmt::Display;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Rule};
@@ -51,7 +53,11 @@ impl Decision {
     }
 
     pub(super) fn by_rule(layer: Layer, index: usize, rule: &Rule) -> Self {
-        let effect = match rule.action {
+        Self::by(layer, index, rule.action, rule)
+    }
+
+    pub(super) fn by(layer: Layer, index: usize, action: Action, rule: &dyn Display) -> Self {
+        let effect = match action {
             Action::Allow => "lets it pass".to_owned(),
             Action::Ask => "holds it until a person approves".to_owned(),
             Action::Deny => {
@@ -61,7 +67,7 @@ impl Decision {
         };
         let number = index + 1;
         Self {
-            action: rule.action,
+            action,
             rule: Some(rule.to_string()),
             reason: format!("rule {number} of the {layer}'s policy ({rule}) {effect}"),
         }

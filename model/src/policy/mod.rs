@@ -49,6 +49,7 @@ mod team;
 mod template;
 #[cfg(test)]
 mod tests;
+mod tool;
 
 pub use address::{AddressGuard, ClosedAddress};
 pub use command::CommandRefused;

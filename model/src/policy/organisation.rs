@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use serde::Deserialize;
 
 use super::team::parse_file;
+use super::tool::McpRules;
 use super::{AuditRules, Entry, HostPattern, PolicyError, Rule, SandboxRules, TeamPolicy, command};
 
 /// The policy of an organisation that has applied none. It caps nothing.
@@ -20,6 +21,7 @@ pub struct OrganisationPolicy {
     pub sandbox: SandboxRules,
     approvals: ApprovalCaps,
     audit: AuditRules,
+    mcp: McpRules,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -83,6 +85,7 @@ impl TeamPolicy {
         self.approvals.starter_may_approve &= caps.approvals.starter_may_approve.unwrap_or(true);
         self.audit.record_keystrokes |= caps.audit.record_keystrokes;
         self.organisation = caps.egress;
+        self.organisation_mcp = caps.mcp;
         self
     }
 }

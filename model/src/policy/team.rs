@@ -6,6 +6,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
 use super::organisation::EgressCaps;
+use super::tool::McpRules;
 use super::{Entry, HostPattern, Preset, Rule};
 use crate::Isolation;
 
@@ -46,9 +47,12 @@ pub struct TeamPolicy {
     pub sandbox: SandboxRules,
     pub approvals: ApprovalRules,
     pub audit: AuditRules,
+    pub(super) mcp: McpRules,
     /// Set by [`Self::capped_by`], and never by the team.
     #[serde(skip)]
     pub(super) organisation: EgressCaps,
+    #[serde(skip)]
+    pub(super) organisation_mcp: McpRules,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

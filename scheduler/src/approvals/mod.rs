@@ -108,6 +108,15 @@ impl Scheduler {
         sandbox: Sandbox,
         request: AskRequest,
     ) -> Result<AskResponse, Error> {
+        self.ask_about(sandbox, held_request(request)?).await
+    }
+
+    /// Like [`Self::ask`], for what the control plane holds itself.
+    pub(crate) async fn ask_about(
+        &self,
+        sandbox: Sandbox,
+        request: HeldRequest,
+    ) -> Result<AskResponse, Error> {
         let timeout = self
             .team_policy(sandbox.team)
             .await?
@@ -118,7 +127,7 @@ impl Scheduler {
             team: sandbox.team,
             sandbox: sandbox.id,
             started_by: sandbox.created_by,
-            request: held_request(request)?,
+            request,
             created_at: now(),
             expires_at: now() + Duration::from_secs(timeout),
             state: ApprovalState::Waiting,

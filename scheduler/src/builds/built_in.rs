@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::time::Duration;
 
 use berth_model::template::{BASE, DEFAULT_TAG, Reference};
 use berth_model::{Caller, Isolation, Pairs, Permission, limits};
@@ -17,6 +18,7 @@ use crate::{Error, ErrorKind, Scheduler, now};
 
 /// For this long after a failed build began, a create reports the failure and starts no other.
 const REST_AFTER_FAILURE: TimeDelta = TimeDelta::minutes(10);
+const BUILD_POLL: Duration = Duration::from_millis(250);
 
 #[derive(Embed)]
 #[folder = "../templates/code-interpreter-v1"]
@@ -26,6 +28,10 @@ struct CodeInterpreter;
 #[folder = "../templates/docker"]
 struct Docker;
 
+#[derive(Embed)]
+#[folder = "../templates/mcp-gateway"]
+struct McpGateway;
+
 struct BuiltIn {
     name: &'static str,
     files: fn() -> Vec<(String, EmbeddedFile)>,
@@ -34,7 +40,7 @@ struct BuiltIn {
     needs_firecracker: Option<&'static str>,
 }
 
-const BUILT_INS: [BuiltIn; 2] = [
+const BUILT_INS: [BuiltIn; 3] = [
     BuiltIn {
         name: "code-interpreter-v1",
         files: files_of::<CodeInterpreter>,
@@ -48,6 +54,12 @@ const BUILT_INS: [BuiltIn; 2] = [
         needs_firecracker: Some(
             "gVisor has no cgroups v2, and cannot route or translate containers' traffic",
         ),
+    },
+    BuiltIn {
+        name: "mcp-gateway",
+        files: files_of::<McpGateway>,
+        memory_mib: 512,
+        needs_firecracker: None,
     },
 ];
 
@@ -163,6 +175,19 @@ impl Scheduler {
         }
     }
 
+    /// Spares the first create of a template that is quickly built its refusal. Whatever is still
+    /// wrong after `wait`, that create says.
+    pub async fn await_built_in(&self, caller: &Caller, name: &str, wait: Duration) {
+        let building = async {
+            while let Err(absent) = self.template(caller.team, name).await
+                && self.first_use(caller, name, absent).await.kind == ErrorKind::Unavailable
+            {
+                tokio::time::sleep(BUILD_POLL).await;
+            }
+        };
+        tokio::time::timeout(wait, building).await.ok();
+    }
+
     async fn recent_failure_or_build(&self, caller: &Caller, name: &str) -> Result<Build, Error> {
         let has_just_failed = |build: &Build| {
             build.status == BuildStatus::Error && now() - build.created_at < REST_AFTER_FAILURE
@@ -180,11 +205,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_built_in_has_a_recipe_that_starts_something() {
+    fn every_built_in_has_a_recipe_that_waits_for_what_it_starts() {
         for built_in in &BUILT_INS {
             let (dockerfile, _) = built_in.pack().unwrap();
             let recipe = Recipe::from_dockerfile(&dockerfile, Some("0"), &Pairs::new()).unwrap();
-            assert!(recipe.start.is_some() && recipe.ready.is_some());
+            assert_eq!(recipe.start.is_some(), recipe.ready.is_some());
         }
     }
 }

@@ -4,7 +4,7 @@
 //! delays only its own team.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use berth_model::TeamId;
@@ -13,8 +13,8 @@ use berth_model::webhook::{Delivery, DeliveryState, WebhookId};
 use futures::future::try_join_all;
 use serde_json::json;
 
-use super::destination::Destinations;
 use super::signed::{self, ANSWER_WAIT};
+use crate::destination::Destinations;
 use crate::{Error, Scheduler, lock};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -35,10 +35,8 @@ pub(crate) struct Courier {
 
 impl Courier {
     pub(crate) fn new(guard: AddressGuard) -> Result<Self, Error> {
-        let destinations = Destinations(Arc::new(guard));
-        // A proxy would resolve names itself, past the guard.
-        let client = signed::client().no_proxy();
-        let client = client.dns_resolver(destinations.clone()).build();
+        let destinations = Destinations::new(guard, "webhooks");
+        let client = destinations.confine(signed::client()).build();
         Ok(Self {
             client: client.map_err(Error::internal)?,
             destinations,

@@ -1,7 +1,6 @@
 //! A team's webhooks, which are told when its sandboxes start, pause, resume and end.
 
 mod courier;
-mod destination;
 pub(crate) mod signed;
 
 use base64::Engine;

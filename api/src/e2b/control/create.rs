@@ -12,12 +12,11 @@ use serde::Deserialize;
 use super::network::Network;
 use super::view::Handle;
 use super::volumes::Mount;
-use super::{Control, sandbox};
+use super::{Control, mcp, sandbox};
 use crate::e2b::ApiError;
 use crate::e2b::extract::{Key, Payload};
 
-/// Two of E2B's fields need nothing from us. Every sandbox is `secure`, and for `mcp` the client
-/// itself starts a program in the template and reports its absence.
+/// E2B's field `secure` needs nothing from us, since every sandbox is.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct CreateRequest {
@@ -34,6 +33,7 @@ pub(super) struct CreateRequest {
     network: Option<Network>,
     iam: Option<Iam>,
     volume_mounts: Option<Vec<Mount>>,
+    mcp: Option<BTreeMap<String, serde_json::Value>>,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +81,11 @@ pub(super) async fn create(
         .map_err(|_| ApiError::invalid("the Idempotency-Key header must be ASCII"))?;
     let network = request.network.unwrap_or_default();
     let mounts = request.volume_mounts.unwrap_or_default();
+    let scheduler = &control.scheduler;
+    let servers = mcp::servers(scheduler, &caller, request.mcp.unwrap_or_default()).await?;
+    if request.template == mcp::TEMPLATE {
+        (scheduler.await_built_in(&caller, mcp::TEMPLATE, mcp::BUILD_WAIT)).await;
+    }
     let new = NewSandbox {
         template: Some(request.template),
         timeout: request.timeout.map(sandbox::lifetime).transpose()?,
@@ -91,11 +96,12 @@ pub(super) async fn create(
         access: Access {
             network: network.egress(request.allow_internet_access)?,
             identity_tokens: request.iam.and_then(|iam| iam.tokens).unwrap_or_default(),
+            mcp: servers,
             ..Access::default()
         },
         idempotency_key: idempotency_key.map(str::to_owned),
         ..NewSandbox::default()
     };
-    let sandbox = control.scheduler.create(&caller, new).await?;
+    let sandbox = scheduler.create(&caller, new).await?;
     Ok((StatusCode::CREATED, Json(Handle::new(&control, &sandbox))))
 }

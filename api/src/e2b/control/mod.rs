@@ -3,6 +3,7 @@
 mod builds;
 mod create;
 mod list;
+mod mcp;
 mod network;
 mod sandbox;
 mod secrets;

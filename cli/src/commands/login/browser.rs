@@ -16,7 +16,7 @@ use super::saved::variable;
 use crate::output;
 
 /// As long as the server gives a sign-in.
-const SIGN_IN_WAIT: Duration = Duration::from_secs(600);
+pub const SIGN_IN_WAIT: Duration = Duration::from_secs(600);
 const REQUEST_WAIT: Duration = Duration::from_secs(10);
 /// Browsers send along the cookies of every port of this machine.
 const MAX_INPUT_BYTES: u64 = 64 << 10;
@@ -54,7 +54,7 @@ pub async fn sign_in(url: &str, opener: Option<String>) -> Result<Login> {
         .context("nobody signed in within ten minutes")?
 }
 
-fn open(opener: &str, page: &str) -> bool {
+pub fn open(opener: &str, page: &str) -> bool {
     let mut command = Command::new(opener);
     command.arg(page).stdin(Stdio::null());
     command.stdout(Stdio::null()).stderr(Stdio::null());
@@ -65,19 +65,42 @@ async fn pasted(login: &BrowserLogin) -> Result<Login> {
     let page = login.url(None);
     output::note(&format!("sign in at {page} in any browser"));
     output::note("then paste the code that it shows, and press Enter");
-    let mut code = String::new();
-    bounded(tokio::io::stdin()).read_line(&mut code).await?;
+    let code = read_line().await?;
     ensure!(!code.trim().is_empty(), "no code was given");
     Ok(login.finish(&code).await?)
 }
 
+pub async fn read_line() -> Result<String> {
+    let mut line = String::new();
+    bounded(tokio::io::stdin()).read_line(&mut line).await?;
+    Ok(line)
+}
+
 /// Any program on this machine can call here, so a wrong code does not end the wait.
 async fn redirected(login: &BrowserLogin, listener: TcpListener) -> Result<Login> {
+    first_visit(&listener, |browser| visit(login, browser)).await
+}
+
+/// The query of an OAuth answer that a browser brings.
+pub async fn first_query(listener: &TcpListener) -> Result<String> {
+    let visit = |mut browser: TcpStream| async move {
+        let query = timeout(REQUEST_WAIT, query_in_request(&mut browser)).await;
+        let query = query.ok()?.filter(|query| query.contains("state="))?;
+        show(browser, "Close this page, and go back to your terminal.").await;
+        Some(query)
+    };
+    first_visit(listener, visit).await
+}
+
+async fn first_visit<T, F: Future<Output = Option<T>>>(
+    listener: &TcpListener,
+    visit: impl Fn(TcpStream) -> F,
+) -> Result<T> {
     let mut visits = FuturesUnordered::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if visits.len() < MAX_CONNECTIONS => {
-                visits.push(visit(login, accepted?.0));
+                visits.push(visit(accepted?.0));
             }
             Some(outcome) = visits.next() => {
                 if let Some(done) = outcome {
@@ -89,30 +112,34 @@ async fn redirected(login: &BrowserLogin, listener: TcpListener) -> Result<Login
 }
 
 async fn visit(login: &BrowserLogin, mut browser: TcpStream) -> Option<Login> {
-    let code = timeout(REQUEST_WAIT, code_in_request(&mut browser)).await;
-    let outcome = login.finish(&code.ok()??).await;
+    let query = timeout(REQUEST_WAIT, query_in_request(&mut browser)).await;
+    let outcome = login.finish(query.ok()??.strip_prefix("code=")?).await;
     let text = match &outcome {
         Ok(_) => "You are signed in to Berth, and can close this page.".to_owned(),
         Err(error) => format!("Berth could not sign you in: {error}"),
     };
+    show(browser, &text).await;
+    outcome.ok()
+}
+
+async fn show(mut browser: TcpStream, text: &str) {
     let answer = format!(
         "HTTP/1.1 200 OK\r\nContent-Type: text/plain; charset=utf-8\r\n\
          X-Content-Type-Options: nosniff\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{text}",
         text.len()
     );
     browser.write_all(answer.as_bytes()).await.ok();
-    outcome.ok()
 }
 
-async fn code_in_request(browser: &mut TcpStream) -> Option<String> {
+async fn query_in_request(browser: &mut TcpStream) -> Option<String> {
     let mut lines = bounded(browser).lines();
     let first = lines.next_line().await.ok()??;
     // Closing with the headers unread would reset the connection before the answer is shown.
     while let Ok(Some(header)) = lines.next_line().await
         && !header.is_empty()
     {}
-    let (code, _) = first.strip_prefix("GET /?code=")?.split_once(' ')?;
-    Some(code.to_owned())
+    let (query, _) = first.strip_prefix("GET /?")?.split_once(' ')?;
+    Some(query.to_owned())
 }
 
 fn bounded<R: AsyncRead>(source: R) -> BufReader<tokio::io::Take<R>> {

@@ -1,6 +1,6 @@
 //! `login`, `logout`, `whoami` and `console`.
 
-mod browser;
+pub mod browser;
 mod saved;
 
 use anyhow::{Context, Result};

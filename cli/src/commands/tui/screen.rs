@@ -54,7 +54,7 @@ fn draw_approvals(frame: &mut Frame, area: Rect, state: &State) {
         [
             show_duration(request.expires_at - Utc::now()),
             state.name_of(&request.sandbox).to_owned(),
-            format!("{} {}", request.method, request.url),
+            approvals::headline(request),
         ]
     });
     let columns = [

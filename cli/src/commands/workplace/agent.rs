@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
+use super::mcp::McpSettings;
 use crate::commands::input;
 use crate::output::Output;
 
@@ -44,6 +45,8 @@ pub struct Agent {
     pub template: Option<String>,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
+    /// How it is told of MCP servers.
+    pub mcp: Option<McpSettings>,
 }
 
 impl Agent {

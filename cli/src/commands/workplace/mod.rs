@@ -4,12 +4,14 @@ mod agent;
 mod apply;
 mod diff;
 mod install;
+mod mcp;
 mod run;
 mod session;
 
 pub use self::agent::Agents;
 pub use self::apply::Apply;
 pub use self::diff::Diff;
+pub use self::install::Installation;
 pub use self::run::Run;
 pub use self::session::Attach;
 

@@ -48,6 +48,9 @@ pub struct Run {
     /// Put this secret's placeholder in the variable NAME, beside the agent's own
     #[arg(long = "secret", value_name = "NAME")]
     secrets: Vec<String>,
+    /// Let it call this MCP server; see `berth mcp ls`
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    mcp: Vec<String>,
     /// Let it reach this host too, within the team's ceiling
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     allow: Vec<String>,
@@ -156,6 +159,7 @@ impl Run {
                 .collect(),
             metadata: labels,
             secrets: self.secrets(client, agent).await?,
+            mcp: self.mcp.clone(),
             network: Some(json!({ "allowOut": ([agent.hosts.as_slice(), &self.allow].concat()) })),
             ..NewSandbox::default()
         };
@@ -165,7 +169,7 @@ impl Run {
                 created => return Ok(created?),
             }
         }
-        install::install(client, agent, lifetime, signals).await?;
+        install::install(client, agent, signals).await?;
         Ok(client.create(&new).await?)
     }
 
@@ -233,6 +237,9 @@ impl Run {
         if let Some(setup) = &agent.setup {
             install::run_script(sandbox, "setup", setup).await?;
         }
+        if let Some(settings) = agent.mcp.as_ref().filter(|_| !self.mcp.is_empty()) {
+            settings.add(sandbox, &self.mcp).await?;
+        }
         Ok(copied)
     }
 }
@@ -245,7 +252,7 @@ fn host_flags(hosts: &[String]) -> String {
 }
 
 /// Asking for more than the policy allows would be refused.
-async fn default_lifetime(client: &Client) -> Result<Duration> {
+pub async fn default_lifetime(client: &Client) -> Result<Duration> {
     let policy = client
         .policy()
         .await?

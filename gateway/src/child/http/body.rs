@@ -1,5 +1,6 @@
 //! The bodies that pass through the gateway. None is buffered here.
 
+use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -7,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 
@@ -15,8 +17,8 @@ use crate::child::sandbox::Grant;
 
 /// As it streams from the guest, or as it was held.
 pub type RequestBody = Either<Incoming, Full<Bytes>>;
-/// The server's, or the gateway's own explanation.
-pub type ResponseBody = Either<Masked, Full<Bytes>>;
+/// The server's, or the gateway's own.
+pub type ResponseBody = Either<Masked, UnsyncBoxBody<Bytes, Infallible>>;
 
 /// A server's body with secrets masked. Its request stays subject to updates until it ends.
 pub struct Masked {

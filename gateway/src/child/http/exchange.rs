@@ -6,7 +6,7 @@ use berth_model::policy::{Action, Decision, Endpoint, Host, SandboxPolicy};
 use http::header::{ACCEPT_ENCODING, CONNECTION, CONTENT_TYPE, UPGRADE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
-use http_body_util::{Either, Full};
+use http_body_util::{BodyExt, Either, Full};
 use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
 use hyper::upgrade::OnUpgrade;
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::body::{Masked, ResponseBody};
 use super::upstream::Upstream;
-use super::{Session, headers, hold};
+use super::{Session, headers, hold, mcp};
 use crate::channel::{Kind, Outcome};
 use crate::child::credentials::{self, Injection};
 use crate::child::destination::Destination;
@@ -111,6 +111,9 @@ async fn forward(
     );
     let name = agreed_name(session, &head)?;
     detail["host"] = json!(name);
+    if mcp::is_own(name) {
+        return mcp::answer(session, head, body).await;
+    }
     let destination = Destination::named(sandbox, &rules, session.connection.dialled, name).await?;
     let endpoint = &destination.endpoint;
     head.uri = absolute_url(session, name, &head)?;
@@ -265,7 +268,7 @@ fn explain(refusal: &Refusal, is_http2: bool) -> Response<ResponseBody> {
         refusal.status.canonical_reason().unwrap_or(""),
         refusal.reason
     );
-    let mut response = Response::new(Either::Right(Full::from(text)));
+    let mut response = Response::new(Either::Right(Full::from(text).boxed_unsync()));
     *response.status_mut() = refusal.status;
     if let Ok(phrase) = ReasonPhrase::try_from(phrase) {
         response.extensions_mut().insert(phrase);

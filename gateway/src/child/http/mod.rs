@@ -4,6 +4,7 @@ mod body;
 mod exchange;
 pub(super) mod headers;
 mod hold;
+pub mod mcp;
 mod upstream;
 
 use std::convert::Infallible;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use berth_model::{Permission, Permissions};
-use berth_sdk::{Client, Command, Keep, NewKey, Sandbox, SecretChange};
+use berth_sdk::{Client, Command, Keep, McpProgram, McpTransport, NewKey, Sandbox, SecretChange};
 use serde_json::Value;
 
 use super::call::Header;
@@ -204,6 +204,11 @@ async fn furnish(team: &Client) -> (Sandbox, BTreeMap<&'static str, String>) {
     let secret = team.set_secret("OWNERS_SECRET", &change).await.unwrap();
     let (url, events) = (format!("https://{HOST}/"), ["sandbox.paused".to_owned()]);
     let webhook = team.add_webhook(&url, &events).await.unwrap();
+    let program = McpTransport::Stdio(McpProgram {
+        command: vec!["cat".to_owned()],
+        ..McpProgram::default()
+    });
+    let server = team.add_mcp_server("owned-server", &program).await.unwrap();
     let objects = [
         ("sandbox", sandbox.id().to_owned()),
         ("snapshot", snapshot.id),
@@ -212,6 +217,7 @@ async fn furnish(team: &Client) -> (Sandbox, BTreeMap<&'static str, String>) {
         ("approval", approval.id),
         ("secret", secret.name),
         ("webhook", webhook.id),
+        ("server", server.name),
         ("key", team.keys().await.unwrap().remove(0).id),
         ("person", team.people().await.unwrap().remove(0).name),
         ("team", team.me().await.unwrap().team.id),

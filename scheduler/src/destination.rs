@@ -1,19 +1,34 @@
-//! Where a webhook may lead. Tenants choose the URL, and replicas sit beside the database.
+//! Where a URL that a tenant chose may lead, since replicas sit beside the database.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use berth_model::policy::AddressGuard;
-use reqwest::Url;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::{ClientBuilder, Url, redirect};
 
 const MAX_URL_BYTES: usize = 2048;
 
 /// As a resolver it gives only open addresses, so the address that is checked is the one dialled.
 #[derive(Clone)]
-pub(super) struct Destinations(pub Arc<AddressGuard>);
+pub(crate) struct Destinations {
+    guard: Arc<AddressGuard>,
+    /// The table of the operator's configuration that opens addresses.
+    table: &'static str,
+}
 
 impl Destinations {
+    pub fn new(guard: AddressGuard, table: &'static str) -> Self {
+        let guard = Arc::new(guard);
+        Self { guard, table }
+    }
+
+    /// A proxy would resolve names itself, and a redirect could name a closed address.
+    pub fn confine(&self, client: ClientBuilder) -> ClientBuilder {
+        let client = client.no_proxy().redirect(redirect::Policy::none());
+        client.dns_resolver(self.clone())
+    }
+
     /// A name is judged only when it is resolved.
     pub fn check(&self, text: &str) -> Result<Url, String> {
         if text.len() > MAX_URL_BYTES {
@@ -30,10 +45,9 @@ impl Destinations {
     }
 
     fn check_address(&self, host: &str, address: IpAddr) -> Result<(), String> {
-        self.0.check(address).map_err(|closed| {
-            format!(
-                "{host} is {closed}; an operator can open it in webhooks.private_ranges_allowed"
-            )
+        let table = self.table;
+        self.guard.check(address).map_err(|closed| {
+            format!("{host} is {closed}; an operator can open it in {table}.private_ranges_allowed")
         })
     }
 }
@@ -58,7 +72,7 @@ mod tests {
 
     #[test]
     fn a_closed_address_is_refused_however_it_is_spelled() {
-        let destinations = Destinations(Arc::default());
+        let destinations = Destinations::new(AddressGuard::default(), "webhooks");
         for (url, words) in [
             ("http://169.254.169.254/latest", "a cloud metadata address"),
             ("http://2852039166/", "a cloud metadata address"),

@@ -1,0 +1,336 @@
+//! Answering a sandbox's MCP client. A call is decided and recorded before its server hears of it.
+
+use std::time::Instant;
+
+use berth_model::approval::HeldRequest;
+use berth_model::audit::Event;
+use berth_model::limits::{self, quoted};
+use berth_model::mcp::{self, Server};
+use berth_model::policy::{Action, Decision};
+use berth_model::{Caller, Permission, Sandbox, State};
+use berth_proto::host::Verdict;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::link::{Link, Tool};
+use super::rpc::{self, Answer, INVALID_REQUEST, SERVER_ERROR, VERSIONS};
+use super::start_of;
+use crate::{Error, ErrorKind, Scheduler};
+
+/// An approver sees all of a call's arguments, or the call is refused.
+const MAX_HELD_ARGUMENT_BYTES: usize = 256 << 10;
+const RECORDED_ARGUMENT_BYTES: usize = 4 << 10;
+const RECORDED_REASON_BYTES: usize = 2 << 10;
+
+#[derive(Deserialize)]
+struct Request {
+    id: Value,
+    method: String,
+    #[serde(default)]
+    params: Value,
+}
+
+#[derive(Deserialize)]
+struct ToolCall {
+    name: String,
+    arguments: Option<Map<String, Value>>,
+}
+
+/// Who asks, and of which of a sandbox's servers.
+#[derive(Clone)]
+struct Client {
+    scheduler: Scheduler,
+    sandbox: Sandbox,
+    actor: String,
+    /// Empty means all of them as one.
+    server: String,
+}
+
+/// Why a call was not sent, with the outcome to record.
+struct Refusal(&'static str, Error);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error.kind {
+            ErrorKind::Unavailable | ErrorKind::Internal => Self("failed", error),
+            _ => Self("denied", error),
+        }
+    }
+}
+
+impl Scheduler {
+    /// Gives the response to a JSON-RPC request. Dropping this future cancels the request.
+    pub(crate) async fn mcp_from_guest(
+        &self,
+        sandbox: Sandbox,
+        server: String,
+        json: &str,
+    ) -> String {
+        let client = Client {
+            scheduler: self.clone(),
+            actor: format!("sandbox:{}", sandbox.id),
+            sandbox,
+            server: server.to_ascii_lowercase(),
+        };
+        client.respond(json).await
+    }
+
+    /// Makes a request as a program in the sandbox would, under the same rules.
+    pub async fn mcp_request(
+        &self,
+        caller: &Caller,
+        sandbox: &str,
+        server: &str,
+        json: &str,
+    ) -> Result<String, Error> {
+        self.require(caller, Permission::Sandboxes).await?;
+        let sandbox = self.get(caller, sandbox).await?;
+        if sandbox.state() != State::Running {
+            return Err(Error::not_running(&sandbox));
+        }
+        limits::check_text("the request", json, mcp::MAX_REQUEST_BYTES)?;
+        let client = Client {
+            scheduler: self.clone(),
+            sandbox,
+            actor: caller.actor.clone(),
+            server: mcp::check_name(server)?,
+        };
+        Ok(client.respond(json).await)
+    }
+}
+
+impl Client {
+    async fn respond(&self, json: &str) -> String {
+        let Ok(Request { id, method, params }) = serde_json::from_str(json) else {
+            let answer = Answer::error(INVALID_REQUEST, "a request needs an id and a method");
+            return answer.into_response(&Value::Null);
+        };
+        let answer = match method.as_str() {
+            "initialize" => self.greet(&params).await,
+            "tools/list" => self.list().await,
+            "tools/call" => self.call(params).await,
+            method => Ok(Answer::to_trivial(method)),
+        };
+        let answer = answer.unwrap_or_else(|error| Answer::error(SERVER_ERROR, &error.message));
+        answer.into_response(&id)
+    }
+
+    /// The names of the servers that this client speaks to.
+    async fn servers(&self) -> Result<Vec<String>, Error> {
+        let given = self.scheduler.access_of(&self.sandbox).await?.0.mcp;
+        let what = match self.server.as_str() {
+            "" if given.is_empty() => "any MCP server".to_owned(),
+            "" => return Ok(given),
+            _ if given.contains(&self.server) => return Ok(vec![self.server.clone()]),
+            name => format!("the MCP server {}", quoted(name)),
+        };
+        let message = format!("this sandbox was not given {what}; create one with `--mcp NAME`");
+        Err(Error::new(ErrorKind::Denied, message))
+    }
+
+    async fn server(&self, name: &str) -> Result<Server, Error> {
+        self.scheduler.find_server(self.sandbox.team, name).await
+    }
+
+    async fn greet(&self, params: &Value) -> Result<Answer, Error> {
+        self.servers().await?;
+        let mut known = VERSIONS.into_iter();
+        let asked = known.find(|version| params["protocolVersion"] == *version);
+        Ok(Answer::result(&json!({
+            "protocolVersion": asked.unwrap_or(VERSIONS[0]),
+            "capabilities": { "tools": {} },
+            "serverInfo": rpc::implementation(),
+        })))
+    }
+
+    async fn list(&self) -> Result<Answer, Error> {
+        let servers = self.servers().await?;
+        let policy = self.scheduler.team_policy(self.sandbox.team).await?;
+        let lists = servers.iter().map(|name| self.tools_of(name));
+        let lists = futures::future::try_join_all(Vec::from_iter(lists)).await?;
+        let mut shown = Vec::new();
+        for (server, tools) in servers.iter().zip(lists) {
+            for Tool { name, mut rest } in tools {
+                let shown_name = match self.server.is_empty() {
+                    true => mcp::qualify(server, &name),
+                    false => name.clone(),
+                };
+                let leads_back =
+                    self.split(&servers, &shown_name) == Some((server.as_str(), name.as_str()));
+                if leads_back && policy.decide_tool(server, &name).action != Action::Deny {
+                    rest.insert("name".to_owned(), shown_name.into());
+                    shown.push(rest);
+                }
+            }
+        }
+        let answer = Answer::result(&json!({ "tools": shown }));
+        super::lines::check_size(answer.json().len())?;
+        Ok(answer)
+    }
+
+    async fn tools_of(&self, name: &str) -> Result<Vec<Tool>, Error> {
+        let (server, sandbox) = (self.server(name).await?, self.sandbox.clone());
+        let listing = (self.scheduler).exchange(sandbox.team, |scheduler, hung_up| async move {
+            let mut link = Link::of_sandbox(&scheduler, &sandbox, &server).await?;
+            link.tools(&hung_up).await
+        });
+        let named = |error: Error| Error::new(error.kind, format!("{name}: {error}"));
+        listing.await.map_err(named)
+    }
+
+    /// The server and the tool that this client means by a name.
+    fn split<'a>(&'a self, servers: &'a [String], name: &'a str) -> Option<(&'a str, &'a str)> {
+        match self.server.as_str() {
+            "" => mcp::unqualify(servers, name),
+            server => Some((server, name)),
+        }
+    }
+
+    async fn call(&self, params: Value) -> Result<Answer, Error> {
+        let malformed = |_| Error::invalid("a call needs a name, and an object of arguments");
+        let ToolCall { name, arguments } = serde_json::from_value(params).map_err(malformed)?;
+        // What is shown, recorded and sent is this one reading of what the guest wrote.
+        let arguments = Value::Object(arguments.unwrap_or_default());
+        let text = arguments.to_string();
+        let mut detail = json!({
+            "call": format!("{:016x}", rand::random::<u64>()),
+            "server": self.server,
+            "tool": start_of(&name, mcp::MAX_TOOL_NAME_BYTES),
+            "arguments": start_of(&text, RECORDED_ARGUMENT_BYTES),
+        });
+        if text.len() > RECORDED_ARGUMENT_BYTES {
+            detail["argument_bytes"] = json!(text.len());
+        }
+        let (server, tool) = match self.admit(&name, &arguments, &mut detail).await {
+            Ok(admitted) => admitted,
+            Err(Refusal(outcome, error)) => {
+                detail["reason"] = json!(error.message);
+                self.record("mcp.call", outcome, detail).await?;
+                return Ok(tool_error(&format!("Berth refused this call: {error}")));
+            }
+        };
+        let sent = self.send(server, tool, arguments, detail).await;
+        Ok(sent.unwrap_or_else(|error| tool_error(&format!("This call failed: {error}"))))
+    }
+
+    async fn admit(
+        &self,
+        name: &str,
+        arguments: &Value,
+        detail: &mut Value,
+    ) -> Result<(Server, String), Refusal> {
+        let servers = self.servers().await?;
+        let unknown = || Error::invalid(format!("no server has the tool {}", quoted(name)));
+        let (server, tool) = self.split(&servers, name).ok_or_else(unknown)?;
+        mcp::check_tool_name(tool).map_err(Error::from)?;
+        detail["server"] = json!(server);
+        detail["tool"] = json!(tool);
+        let server = self.server(server).await?;
+        let decision = self.decide(&server, tool, detail).await?;
+        if decision.action == Action::Ask {
+            let rule = decision.rule.clone().unwrap_or_default();
+            self.hold(rule, &server, tool, arguments, detail).await?;
+            let later = self.decide(&server, tool, detail).await?;
+            let is_covered = later.action == Action::Allow || later.rule == decision.rule;
+            if !is_covered || self.server(&server.name).await?.id != server.id {
+                let message = "its rule or its server was changed while it waited; call again";
+                return Err(Error::new(ErrorKind::Denied, message).into());
+            }
+        }
+        Ok((server, tool.to_owned()))
+    }
+
+    /// Passes on a decision that allows or asks.
+    async fn decide(
+        &self,
+        server: &Server,
+        tool: &str,
+        detail: &mut Value,
+    ) -> Result<Decision, Error> {
+        let policy = self.scheduler.team_policy(self.sandbox.team).await?;
+        let decision = policy.decide_tool(&server.name, tool);
+        if let Some(rule) = &decision.rule {
+            detail["rule"] = json!(rule);
+        }
+        match decision.action {
+            Action::Deny => Err(Error::new(ErrorKind::Denied, decision.reason)),
+            Action::Allow | Action::Ask => Ok(decision),
+        }
+    }
+
+    async fn hold(
+        &self,
+        rule: String,
+        server: &Server,
+        tool: &str,
+        arguments: &Value,
+        detail: &mut Value,
+    ) -> Result<(), Refusal> {
+        let shown = format!("{arguments:#}");
+        let what = "it needs approval, and the text of its arguments";
+        limits::check_text(what, &shown, MAX_HELD_ARGUMENT_BYTES).map_err(Error::from)?;
+        let request = HeldRequest::of_tool_call(rule, &server.name, tool, shown);
+        let answer = self
+            .scheduler
+            .ask_about(self.sandbox.clone(), request)
+            .await?;
+        detail["approval"] = json!(answer.approval);
+        let (outcome, why) = match answer.verdict() {
+            Verdict::Approved => return Ok(()),
+            Verdict::Denied => ("denied", "a person denied it"),
+            Verdict::Expired => (
+                "expired",
+                "it needs a person's approval, and nobody gave it in time",
+            ),
+        };
+        Err(Refusal(outcome, Error::new(ErrorKind::Denied, why)))
+    }
+
+    async fn send(
+        &self,
+        server: Server,
+        tool: String,
+        arguments: Value,
+        detail: Value,
+    ) -> Result<Answer, Error> {
+        let client = self.clone();
+        let sending = |scheduler: Scheduler, hung_up| async move {
+            let mut result = json!({ "call": detail["call"], "server": server.name, "tool": tool });
+            client.record("mcp.call", "allowed", detail).await?;
+            let began = Instant::now();
+            let params = json!({ "name": tool, "arguments": arguments });
+            let answer = match Link::of_sandbox(&scheduler, &client.sandbox, &server).await {
+                Ok(mut link) => link.ask("tools/call", &params, &hung_up).await,
+                Err(error) => Err(error),
+            };
+            result["milliseconds"] = json!(began.elapsed().as_millis());
+            match &answer {
+                Ok(answer) => result["bytes"] = json!(answer.json().len()),
+                Err(error) => {
+                    result["reason"] = json!(start_of(&error.message, RECORDED_REASON_BYTES))
+                }
+            }
+            let has_worked = answer.as_ref().is_ok_and(|answer| !answer.is_failure());
+            let outcome = if has_worked { "ok" } else { "failed" };
+            // The tool has already run, so there is nothing left to refuse.
+            client.record("mcp.result", outcome, result).await.ok();
+            answer
+        };
+        self.scheduler.exchange(self.sandbox.team, sending).await
+    }
+
+    async fn record(&self, kind: &str, outcome: &str, detail: Value) -> Result<(), Error> {
+        let event = Event::new(kind, &self.actor, detail).of_sandbox(&self.sandbox.id);
+        let event = event.with_outcome(outcome);
+        Ok(self
+            .scheduler
+            .store()
+            .record(self.sandbox.team, &event)
+            .await?)
+    }
+}
+
+/// As a result and not as an error of the protocol, so that the model reads it.
+fn tool_error(text: &str) -> Answer {
+    Answer::result(&json!({ "content": [{ "type": "text", "text": text }], "isError": true }))
+}

@@ -1,0 +1,3 @@
+FROM base
+
+COPY --chmod=755 mcp_gateway.py /usr/local/bin/mcp-gateway
