@@ -74,6 +74,11 @@ fleet: setup-tests
 test-agents: setup-tests
 	cargo test --locked --package berth --test e2e $(AS_ROOT) -- --ignored workplace::agents::
 
+# Downloads the reference MCP servers for files and git, and calls them from a sandbox.
+.PHONY: test-mcp
+test-mcp: setup-tests
+	cargo test --locked --package berth --test e2e $(AS_ROOT) -- --ignored mcp::real::
+
 test-console: setup-tests
 	cargo test --locked --workspace --no-run
 	infra/test-console.sh $(TARGET_DIR)/debug/berth

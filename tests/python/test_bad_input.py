@@ -83,11 +83,6 @@ def test_a_negative_timeout_leaves_the_deadline(sandbox: Sandbox, api: httpx.Cli
     assert sandbox.get_info().end_at == deadline
 
 
-def test_asking_for_mcp_names_the_missing_template() -> None:
-    with pytest.raises(SandboxException, match="mcp-gateway"):
-        Sandbox.create(mcp={"duckduckgo": {}})
-
-
 @pytest.mark.parametrize(
     ("method", "path"),
     [

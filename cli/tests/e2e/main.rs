@@ -14,6 +14,7 @@ mod grpc;
 mod harness;
 mod leaks;
 mod lifecycle;
+mod mcp;
 mod neighbours;
 mod quotas;
 mod rest;

@@ -2,6 +2,7 @@
 
 mod faults;
 mod leases;
+mod mcp;
 mod moves;
 mod volumes;
 

@@ -18,7 +18,7 @@ fn operator(server: &Berth) -> Client {
 }
 
 /// Gives a person a role in a team, and gives their token.
-async fn person(server: &Berth, team: &str, name: &str, role: &str) -> String {
+pub async fn person(server: &Berth, team: &str, name: &str, role: &str) -> String {
     let there = operator(server).with_team(team);
     there.set_role(name, role).await.unwrap();
     let link = there.sign_in_link(Some(name)).await.unwrap();

@@ -14,6 +14,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::{Project, REPOSITORY};
 use crate::harness::{Berth, Mock};
+use crate::mcp::NOTES;
 
 const MODEL_HOST: &str = "api.anthropic.com";
 const KEY: &str = "sk-ant-test-7c41e09b5d2f48a6";
@@ -81,6 +82,10 @@ async fn claude_code_makes_a_tool_call_with_only_a_placeholder_for_its_key() {
         .await;
     let set = server.cli(&["secret", "set", "ANTHROPIC_API_KEY", "--host", MODEL_HOST]);
     set.input(KEY).ok().await;
+    server
+        .cli(&[&["mcp", "add", "notes"], &NOTES[..]].concat())
+        .ok()
+        .await;
 
     let project = Project::new(
         &server,
@@ -91,6 +96,8 @@ async fn claude_code_makes_a_tool_call_with_only_a_placeholder_for_its_key() {
         "claude",
         "--name",
         "real",
+        "--mcp",
+        "notes",
         "--",
         "--print",
         "Write your key to a file",
@@ -111,11 +118,16 @@ async fn claude_code_makes_a_tool_call_with_only_a_placeholder_for_its_key() {
             .iter()
             .all(|(key, body)| key == KEY && !body.contains(KEY))
     );
-    assert!(asked.iter().any(|(_, body)| has_tool_result(body)));
+    assert!(asked.iter().any(|(_, body)| tool_results(body) == 2));
+    let calls = server
+        .cli(&["audit", "ls", "--kind", "mcp.call"])
+        .json()
+        .await;
+    assert_eq!(calls[0]["detail"]["arguments"], r#"{"text":"done"}"#);
 }
 
-fn has_tool_result(body: &str) -> bool {
-    body.contains(r#""type":"tool_result""#)
+fn tool_results(body: &str) -> usize {
+    body.matches(r#""type":"tool_result""#).count()
 }
 
 async fn serve(listener: TcpListener, acceptor: TlsAcceptor, asked: Asked) {
@@ -132,21 +144,28 @@ async fn serve(listener: TcpListener, acceptor: TlsAcceptor, asked: Asked) {
     }
 }
 
-/// A model that asks for one shell command, and then says that it is done.
+/// A model that asks for one shell command and one MCP tool, and then says that it is done.
 async fn answer(request: Request<Incoming>, asked: Asked) -> hyper::Result<Response<Full<Bytes>>> {
     let (head, body) = request.into_parts();
     let body = String::from_utf8_lossy(&body.collect().await?.to_bytes()).into_owned();
     if head.uri.path() != "/v1/messages" {
         return Ok(Response::builder().status(404).body("{}".into()).unwrap());
     }
-    let input = json!({ "command": "printenv ANTHROPIC_API_KEY > key.txt" }).to_string();
-    let (block, delta, stop_reason) = match has_tool_result(&body) {
-        false => (
-            json!({ "type": "tool_use", "id": "toolu_1", "name": "Bash", "input": {} }),
-            json!({ "type": "input_json_delta", "partial_json": input }),
+    let steps = [
+        (
+            "Bash",
+            json!({ "command": "printenv ANTHROPIC_API_KEY > key.txt" }),
+        ),
+        ("mcp__notes__note", json!({ "text": "done" })),
+    ];
+    let step = tool_results(&body);
+    let (block, delta, stop_reason) = match steps.get(step) {
+        Some((name, input)) => (
+            json!({ "type": "tool_use", "id": format!("toolu_{step}"), "name": name, "input": {} }),
+            json!({ "type": "input_json_delta", "partial_json": input.to_string() }),
             "tool_use",
         ),
-        true => (
+        None => (
             json!({ "type": "text", "text": "" }),
             json!({ "type": "text_delta", "text": "It is written." }),
             "end_turn",
@@ -162,7 +181,7 @@ async fn answer(request: Request<Incoming>, asked: Asked) -> hyper::Result<Respo
         .push((key.unwrap_or_default().to_owned(), body));
     let usage = json!({ "input_tokens": 1, "output_tokens": 1 });
     let message = json!({
-        "id": format!("msg_{stop_reason}"), "type": "message", "role": "assistant", "model": "mock",
+        "id": format!("msg_{step}"), "type": "message", "role": "assistant", "model": "mock",
         "content": [], "usage": usage,
     });
     let events = [
