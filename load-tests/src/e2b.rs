@@ -15,6 +15,7 @@ use tokio::sync::Mutex;
 use crate::probe::{Probe, Ran};
 
 const ENVD_PORT: &str = "49983";
+const INTERPRETER_PORT: &str = "49999";
 /// Ends what an interrupted run leaves on another's server.
 const LIFETIME_SECONDS: u32 = 1800;
 const FRAME_HEADER_BYTES: usize = 5;
@@ -125,22 +126,32 @@ impl E2b {
         .await
     }
 
+    /// Posts to the code interpreter, and gives its whole answer.
+    pub async fn interpreter(&self, sandbox: &Sandbox, path: &str, body: &Value) -> Result<String> {
+        let request = self.to_port(INTERPRETER_PORT, Method::POST, path, sandbox);
+        Ok(send(request.json(body)).await?.text().await?)
+    }
+
     fn control(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.http.request(method, format!("{}{path}", self.url));
         request.header("X-API-Key", &self.key)
     }
 
     fn envd(&self, method: Method, path: &str, sandbox: &Sandbox) -> RequestBuilder {
+        self.to_port(ENVD_PORT, method, path, sandbox)
+    }
+
+    fn to_port(&self, port: &str, method: Method, path: &str, sandbox: &Sandbox) -> RequestBuilder {
         let origin = match (&self.sandbox_url, &sandbox.domain) {
             (Some(url), _) => url.trim_end_matches('/').to_owned(),
             (None, Some(domain)) if self.url.starts_with("https:") => {
-                format!("https://{ENVD_PORT}-{}.{domain}", sandbox.id)
+                format!("https://{port}-{}.{domain}", sandbox.id)
             }
             (None, _) => self.url.clone(),
         };
         let request = (self.http.request(method, origin + path))
             .header("E2b-Sandbox-Id", &sandbox.id)
-            .header("E2b-Sandbox-Port", ENVD_PORT);
+            .header("E2b-Sandbox-Port", port);
         match &sandbox.access_token {
             Some(token) => request.header("X-Access-Token", token),
             None => request,

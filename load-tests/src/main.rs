@@ -25,7 +25,7 @@ use crate::subject::Foreign;
 /// Runs benchmarks, each against a `berth up` of its own, which needs root.
 #[derive(Parser)]
 struct Options {
-    /// Which to run [default: all but soak]
+    /// Which to run [default: all but interpreter and soak]
     benchmarks: Vec<Benchmark>,
     #[command(flatten)]
     berth: Berth,
@@ -65,7 +65,7 @@ impl Options {
 async fn main() -> Result<ExitCode> {
     let options = Options::parse();
     let mut usual = Benchmark::value_variants().to_vec();
-    usual.retain(|benchmark| !matches!(benchmark, Benchmark::Soak));
+    usual.retain(|benchmark| !matches!(benchmark, Benchmark::Interpreter | Benchmark::Soak));
     let chosen = match options.benchmarks.as_slice() {
         [] => usual.as_slice(),
         chosen => chosen,

@@ -8,6 +8,7 @@ mod create;
 mod fleet;
 mod gateway;
 mod idle;
+mod interpreter;
 mod lists;
 mod numpy;
 mod pause;
@@ -56,6 +57,8 @@ pub enum Benchmark {
     Lists,
     /// The control plane's cost per create with many simulated hosts, against a tenth of them
     Fleet,
+    /// Create plus `import pandas`, against a new kernel. It runs only when named
+    Interpreter,
     /// What is left behind by thousands of sandboxes. It runs only when named
     Soak,
 }
@@ -78,6 +81,7 @@ impl Benchmark {
             Self::Rebuild => rebuild::run(options).await,
             Self::Lists => lists::run(options).await,
             Self::Fleet => fleet::run(options).await,
+            Self::Interpreter => interpreter::run(options).await,
             Self::Soak => soak::run(options).await,
             Self::Gateway => gateway::run(options).await,
         }
@@ -86,7 +90,7 @@ impl Benchmark {
     fn runs_on_any_server(self) -> bool {
         matches!(
             self,
-            Self::Create | Self::Burst | Self::Command | Self::Transfer
+            Self::Create | Self::Burst | Self::Command | Self::Transfer | Self::Interpreter
         )
     }
 
