@@ -32,7 +32,7 @@ test("every page is accessible, and fits a phone", async ({ page }) => {
     "sandboxes/fix-checkout": '2.4.1"}',
     "sandboxes/fix-checkout/terminal": "user@",
     "sandboxes/fix-checkout/files": "test_cart.py",
-    "sandboxes/fix-checkout/resources": "of 100%",
+    "sandboxes/fix-checkout/resources": "of its limit",
     "sandboxes/fix-checkout/details": "issue=1482",
     "sandboxes/refactor/changes": "return sum(prices)",
     "sandboxes/refactor/processes": "http.server",

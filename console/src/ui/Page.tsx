@@ -17,14 +17,12 @@ export function Page({ title, badge, about, actions, children }: Props): ReactNo
     <>
       <title>{`${visible(title)} · Berth`}</title>
       <div className="page-head">
-        <div>
-          <div className="row">
-            <h1>{visible(title)}</h1>
-            {badge}
-          </div>
-          {about && <div className="about">{about}</div>}
+        <div className="row">
+          <h1>{visible(title)}</h1>
+          {badge}
         </div>
         {actions && <div className="row">{actions}</div>}
+        {about && <div className="about">{about}</div>}
       </div>
       {children}
     </>

@@ -77,7 +77,13 @@ function Network({ sandbox }: Props): ReactNode {
     <Card title="What it asked of the network">
       <div className="padded">
         <Loaded query={network}>
-          {(request) => <Block label="Network request">{JSON.stringify(request, null, 2)}</Block>}
+          {(request) =>
+            Object.keys(request).length === 0 ? (
+              <span className="muted">Nothing, so it has the team&apos;s default hosts.</span>
+            ) : (
+              <Block label="Network request">{JSON.stringify(request, null, 2)}</Block>
+            )
+          }
         </Loaded>
       </div>
     </Card>

@@ -2,9 +2,9 @@ import type { ReactNode } from "react";
 
 import { type Schemas, api } from "@/api/client";
 import { POLLED, useList } from "@/api/queries";
+import { visible } from "@/format";
 import { Empty } from "@/ui/states";
 import { type Column, Table } from "@/ui/Table";
-import { Text } from "@/ui/Text";
 
 export function PortsTab({ sandbox: { id: sandbox } }: { sandbox: Schemas["Sandbox"] }): ReactNode {
   const ports = useList(
@@ -14,7 +14,11 @@ export function PortsTab({ sandbox: { id: sandbox } }: { sandbox: Schemas["Sandb
   );
   const columns: Column<Schemas["Port"]>[] = [
     { head: "Port", cell: ({ port }) => <b className="mono">{port}</b> },
-    { head: "Bound to", kind: "minor", cell: ({ address }) => <Text mono>{address}</Text> },
+    {
+      head: "Bound to",
+      kind: "minor",
+      cell: ({ address }) => <span className="mono">{visible(address)}</span>,
+    },
     {
       head: "Address",
       kind: "wide",

@@ -40,7 +40,8 @@ export function ResourcesTab({ sandbox }: { sandbox: Schemas["Sandbox"] }): Reac
         ) : (
           charts.map(({ title, shape, field, limit }) => {
             const values = samples.map((sample) => sample[field]);
-            const now = `${shape.format(values.at(-1) ?? 0)} of ${shape.format(limit)}`;
+            const whole = shape === CPU ? "its limit" : shape.format(limit);
+            const now = `${shape.format(values.at(-1) ?? 0)} of ${whole}`;
             return (
               <Card key={title} title={title} actions={<span className="muted">{now}</span>}>
                 <Chart

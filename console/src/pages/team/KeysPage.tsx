@@ -24,7 +24,7 @@ const orNever = (at?: string | null): ReactNode => (at ? <Time at={at} /> : "Nev
 
 const COLUMNS: Column<Schemas["Key"]>[] = [
   { head: "Name", cell: ({ name }) => <Text>{name}</Text> },
-  { head: "Key", cell: ({ hint }) => <Text mono>{hint}</Text> },
+  { head: "Key", cell: ({ hint }) => <Text mono>{`…${hint}`}</Text> },
   { head: "Scopes", kind: "minor", cell: ({ scopes }) => <Chips words={scopes} /> },
   { head: "By", kind: "minor", cell: (key) => <Actor actor={key.created_by} /> },
   { head: "Last used", kind: "minor", cell: (key) => orNever(key.last_used_at) },

@@ -62,7 +62,7 @@ export function WebhooksPage(): ReactNode {
   return (
     <Page
       title="Webhooks"
-      about="Where the team is told of its sandboxes' lives."
+      about="Signed calls to your own services when a sandbox starts, pauses or ends."
       actions={actions}
     >
       <Loaded query={webhooks}>

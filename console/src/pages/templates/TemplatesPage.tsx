@@ -63,7 +63,8 @@ export function TemplatesPage(): ReactNode {
   const built = { ...templates, data: templates.data?.filter(({ build }) => build) };
   const empty = (
     <Empty title="No templates of your own">
-      Sandboxes start from <code>base</code> until you build one.
+      Sandboxes start from <code>base</code>. <code>code-interpreter-v1</code>, <code>desktop</code>{" "}
+      and <code>docker</code> are built on first use.
     </Empty>
   );
   return (
