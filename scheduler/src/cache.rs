@@ -19,6 +19,7 @@ pub(crate) struct Cache<K, V> {
 struct State<K, V> {
     entries: HashMap<K, (V, Instant)>,
     removals: u64,
+    swept_at: Instant,
 }
 
 /// Taken before the store is read. It keeps out a value that was made stale during the read.
@@ -30,6 +31,7 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
         let state = Mutex::new(State {
             entries: HashMap::new(),
             removals: 0,
+            swept_at: Instant::now(),
         });
         Self { lifetime, state }
     }
@@ -47,6 +49,11 @@ impl<K: Hash + Eq, V: Clone> Cache<K, V> {
     pub(crate) fn insert(&self, ticket: Ticket, key: K, value: V) {
         let mut state = lock(&self.state);
         if state.removals == ticket.0 {
+            // Most keys are never asked for again, and would stay until the cache was full.
+            if state.swept_at.elapsed() >= self.lifetime {
+                state.swept_at = Instant::now();
+                (state.entries).retain(|_, (_, stored)| stored.elapsed() < self.lifetime);
+            }
             if state.entries.len() >= MAX_ENTRIES {
                 state.entries.clear();
             }
@@ -93,5 +100,7 @@ mod tests {
         let cache = Cache::new(Duration::ZERO);
         cache.insert(cache.ticket(), "key", "value");
         assert_eq!(cache.get(&"key"), None);
+        cache.insert(cache.ticket(), "another", "value");
+        assert_eq!(lock(&cache.state).entries.len(), 1);
     }
 }
