@@ -17,9 +17,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::time::{Instant, sleep};
 
 use self::control_plane::PARTS;
-use self::load::Latencies;
+use self::load::at_rate;
 use self::simulation::{Created, SANDBOXES_PER_HOST, Simulation};
 use crate::Options;
+use crate::load::Latencies;
 use crate::report::{Figure, Target};
 
 const SHRINK: u32 = 10;
@@ -106,9 +107,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
     figures.extend([
         ratio("CPU per create: ratio", Costs::create_ms).with_target(TARGET),
         ratio("CPU per host at rest: ratio", Costs::host_ms).with_target(TARGET),
-        ratio("median create: ratio", |costs| {
-            costs.creates.milliseconds_at(0.5)
-        }),
+        ratio("median create: ratio", |costs| costs.creates.median_ms()),
         Figure::new("creates a second (aim: 500)", rate.into(), "/s"),
     ]);
     Ok(figures)
@@ -125,7 +124,7 @@ impl Costs {
         sleep(AFTERMATH).await;
 
         let [mut at_rest, mut creating, mut killing] = <[Use; 3]>::default();
-        let (mut creates, mut kills) = (Latencies::new()?, Latencies::new()?);
+        let mut latencies = Vec::new();
         for _ in 0..ROUNDS {
             let rest = async {
                 sleep(REST).await;
@@ -133,9 +132,10 @@ impl Costs {
             };
             at_rest.add(fleet, rest).await?;
             let calls = (0..CALLS_PER_ROUND).map(|number| fleet.create(number));
-            let load = creates.of(CALLS_PER_SECOND, calls);
-            let calls = creating.add(fleet, load).await?.into_iter();
-            let load = kills.of(CALLS_PER_SECOND, calls.map(Created::kill));
+            let load = at_rate(CALLS_PER_SECOND, calls);
+            let (created, waits) = creating.add(fleet, load).await?;
+            latencies.extend(waits);
+            let load = at_rate(CALLS_PER_SECOND, created.into_iter().map(Created::kill));
             killing.add(fleet, load).await?;
         }
         fleet.check(0).await?;
@@ -144,7 +144,7 @@ impl Costs {
             at_rest,
             creating,
             killing,
-            creates,
+            creates: Latencies::of(latencies)?,
             replica_mib: fleet.control_plane.replica_heap_mib()?,
         })
     }
@@ -176,10 +176,9 @@ impl Costs {
         }
         let parts = self.killing.milliseconds_per_call(&self.at_rest);
         add("CPU per kill", parts.iter().sum(), "ms");
-        for (name, quantile) in [("median", 0.5), ("p90", 0.9), ("p99", 0.99), ("most", 1.0)] {
-            let milliseconds = self.creates.milliseconds_at(quantile);
-            add(&format!("create, {name}"), milliseconds, "ms");
-        }
+        add("create, p99", self.creates.p99_ms(), "ms");
+        let name = format!("{hosts} hosts: create, median");
+        figures.push(Figure::latency(name, &self.creates));
         figures
     }
 }
@@ -188,10 +187,10 @@ impl Costs {
 async fn highest_rate(fleet: &Simulation) -> Result<u32> {
     let (mut highest, mut created) = (0, 0);
     for rate in STEPS {
-        let mut latencies = Latencies::new()?;
         let calls = (0..(rate * STEP_SECONDS) as usize).map(|number| fleet.create(number));
-        created += latencies.of(rate, calls).await?.len();
-        if latencies.milliseconds_at(0.99) > STEP_P99_MS {
+        let (_, latencies) = at_rate(rate, calls).await?;
+        created += latencies.len();
+        if Latencies::of(latencies)?.p99_ms() > STEP_P99_MS {
             break;
         }
         highest = rate;

@@ -2,10 +2,9 @@
 -- One host's rows lie far apart, as they would after a day's creates.
 SET synchronous_commit = off;
 
--- These are within their quota, and checking it for each row would take minutes.
+-- The triggers would check the quota for each row, which takes minutes.
 BEGIN;
-CREATE TEMPORARY TABLE kept_quotas AS SELECT * FROM quotas;
-DELETE FROM quotas;
+SET LOCAL session_replication_role = replica;
 INSERT INTO sandboxes (
     id, team, template, cpus, memory_mib, disk_mib, metadata, settings, env, wanted, observed,
     generation, host, isolation, has_run, start_path, first_start_path, first_start_ms, created_by,
@@ -19,15 +18,11 @@ SELECT left(md5(gen_random_uuid()::text), 20), teams[1 + n % cardinality(teams)]
     '{}', 'running', 'running', 1, hosts.id, 'gvisor', true, 'pool', 'pool', 10, 'key:seed', at,
     at + '1 day'
 FROM generate_series(1, :per_host) AS n, hosts,
-    (SELECT array_agg(team) AS teams FROM kept_quotas) AS a,
+    (SELECT array_agg(team) AS teams FROM quotas) AS a,
     LATERAL (SELECT date_trunc('second', now()) - n * interval '1 second' AS at) AS b
 ORDER BY n DESC;
-INSERT INTO quotas SELECT * FROM kept_quotas;
-
--- As the meter would, so that the first creates do not wait for it.
-WITH taken AS (DELETE FROM use_changes RETURNING *)
 INSERT INTO use_changes (team, sandboxes, cpus, memory_mib)
-SELECT team, sum(sandboxes), sum(cpus), sum(memory_mib) FROM taken GROUP BY team;
+SELECT team, count(*), sum(cpus), sum(memory_mib) FROM sandboxes GROUP BY team;
 COMMIT;
 
 VACUUM ANALYZE;
