@@ -12,7 +12,7 @@ use berth_telemetry::Traced;
 use tonic::transport::Channel;
 
 use crate::carriers::{Carrier, Carriers};
-use crate::{Error, ErrorKind, Scheduler, now};
+use crate::{Error, ErrorKind, Scheduler};
 
 /// For any call to a host but a start.
 pub(crate) const CALL_WAIT: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ impl Scheduler {
         load: HostLoad,
         is_local: bool,
     ) -> Result<Contact, Error> {
-        let (id, seen_at) = (facts.id, Some(now()));
+        let id = facts.id;
         if self
             .0
             .fleet
@@ -42,22 +42,21 @@ impl Scheduler {
         {
             self.store().save_host(&facts, is_local).await?;
         }
-        let contact = loop {
-            match self.store().hear_host(id, seen_at).await? {
+        let (seen_at, contact) = loop {
+            match self.note_report(id, load.clone()).await? {
                 None => return Err(self.refuse_stranger(id).await),
-                // That changes its rows, so their digest is taken again.
-                Some(contact) if contact.standing.lost => self.take_back(id).await?,
-                Some(contact) => break contact,
+                // That changes its rows, so their tally is taken again.
+                Some((_, contact)) if contact.standing.lost => self.take_back(id).await?,
+                Some(heard) => break heard,
             }
         };
         let standing = contact.standing;
         let host = SeenHost {
             facts,
-            seen_at,
+            seen_at: Some(seen_at),
             standing,
         };
-        self.0.fleet.learn(vec![(host, Some(load.clone()))], false);
-        self.store().publish_load(id, &load).await;
+        self.0.fleet.learn(vec![(host, Some(load))], false);
         Ok(contact)
     }
 

@@ -112,6 +112,7 @@ struct Shared {
     turns: turns::Turns,
     doubts: reconcile::Doubts,
     reports: control::Reports,
+    hearings: hosts::Hearings,
     rates: quotas::Rates,
     courier: webhooks::Courier,
     /// By team. Repairs count as a team of their own.
@@ -148,6 +149,7 @@ impl Scheduler {
             turns: turns::Turns::new(config.fleet.map(|_| store.clone())),
             doubts: reconcile::Doubts::default(),
             reports: control::Reports::default(),
+            hearings: hosts::Hearings::default(),
             rates: quotas::Rates::default(),
             courier: webhooks::Courier::new(config.webhook_guard.clone())?,
             operations: tally::Tally::new(),

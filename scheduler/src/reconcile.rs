@@ -4,15 +4,14 @@
 //! fault. Hence a difference must show in two reports in a row, and its repair reads the row again
 //! and asks the host before it concludes anything. Repairs are the operations' own steps.
 //!
-//! Where they agreed and neither side has changed since, the rows are not even read.
+//! Where the report and the rows have the same tally, the rows are not even read.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Mutex;
 
 use berth_model::{EndCause, HostId, Sandbox, SandboxId, State, TeamId};
 use berth_proto::host::{self as proto, EndedSandbox, HostReport, RunningSandbox, SandboxRef};
-use berth_store::Contact;
+use berth_store::{Contact, Tally};
 
 use crate::lifecycle::ending;
 use crate::turns::EXTEND_EVERY;
@@ -33,23 +32,21 @@ type Doubt = (SandboxId, u64, Difference);
 
 /// What each host's last report showed.
 #[derive(Default)]
-pub(crate) struct Doubts(Mutex<HashMap<HostId, Findings>>);
+pub(crate) struct Doubts(Mutex<HashMap<HostId, HashSet<Doubt>>>);
 
-#[derive(Default)]
-struct Findings {
-    doubts: HashSet<Doubt>,
-    /// The digests of the report and of the rows, if they agreed.
-    agreement: Option<(u64, String)>,
-}
-
-/// The same in whatever order the sandboxes are listed.
-fn digest(report: &HostReport) -> u64 {
-    let digests = report.running.iter().map(|running| {
-        let mut hasher = DefaultHasher::new();
-        running.hash(&mut hasher);
-        hasher.finish()
-    });
-    digests.fold(0, u64::wrapping_add)
+fn tally(report: &HostReport) -> Tally {
+    let mut tally = Tally::default();
+    for running in &report.running {
+        if let Some(SandboxRef { id, generation }) = &running.sandbox {
+            tally.add(
+                id,
+                *generation,
+                running.deadline_unix_ms,
+                running.rules_version,
+            );
+        }
+    }
+    tally
 }
 
 fn difference(sandbox: &Sandbox, reported: Option<&RunningSandbox>) -> Option<Difference> {
@@ -86,12 +83,11 @@ impl Scheduler {
         contact: &Contact,
     ) -> Result<Vec<SandboxRef>, Error> {
         let earlier = lock(&self.0.doubts.0).remove(&host).unwrap_or_default();
-        let digests = Some((digest(report), contact.digest.clone()));
-        if earlier.agreement == digests && report.ended.is_empty() && !contact.has_overdue {
-            lock(&self.0.doubts.0).insert(host, earlier);
+        // Then every row is reported as running, so the endings in the report are no news either.
+        if contact.tally == Some(tally(report)) {
             return Ok(Vec::new());
         }
-        let rules_agree = self.repair_rules(host, report).await?;
+        self.repair_rules(host, report).await?;
         let mut unwanted = by_reference(&report.running, |entry| entry.sandbox.as_ref());
         let ended = by_reference(&report.ended, |entry| entry.sandbox.as_ref());
         let mut doubts = HashSet::new();
@@ -112,15 +108,13 @@ impl Scheduler {
             let reported = wanted.then(|| unwanted.remove(&key)).flatten();
             if let Some(difference) = difference(sandbox, reported) {
                 let doubt = (sandbox.id.clone(), generation, difference);
-                if earlier.doubts.contains(&doubt) || difference == Difference::DueToPause {
+                if earlier.contains(&doubt) || difference == Difference::DueToPause {
                     self.start_repair(sandbox.team, doubt.clone());
                 }
                 doubts.insert(doubt);
             }
         }
-        let agree = rules_agree && doubts.is_empty() && unwanted.is_empty() && ended.is_empty();
-        let agreement = digests.filter(|_| agree);
-        lock(&self.0.doubts.0).insert(host, Findings { doubts, agreement });
+        lock(&self.0.doubts.0).insert(host, doubts);
         let unwanted = unwanted.into_values();
         Ok(unwanted.filter_map(|entry| entry.sandbox.clone()).collect())
     }

@@ -104,21 +104,19 @@ impl Scheduler {
         tokio::time::timeout(CALL_WAIT, pushes).await.ok();
     }
 
-    /// Gives whether the host already had every sandbox's latest rules.
     pub(crate) async fn repair_rules(
         &self,
         host: HostId,
         report: &HostReport,
-    ) -> Result<bool, Error> {
+    ) -> Result<(), Error> {
         let held: HashMap<&str, u64> = (report.running.iter())
             .filter_map(|entry| Some((entry.sandbox.as_ref()?.id.as_str(), entry.rules_version)))
             .collect();
         if held.is_empty() {
-            return Ok(true);
+            return Ok(());
         }
         let mut behind = self.store().rules_versions(Some(host), None).await?;
         behind.retain(|(id, version)| held.get(id.as_str()).is_some_and(|held| held < version));
-        let all_current = behind.is_empty();
         for (id, _) in behind {
             let scheduler = self.clone();
             let repair = self.spawn(None, async move {
@@ -128,6 +126,6 @@ impl Scheduler {
             });
             repair.ok();
         }
-        Ok(all_current)
+        Ok(())
     }
 }

@@ -12,9 +12,12 @@ use crate::{Store, StoreError};
 impl Store {
     /// Of every team, leaving out those that have ended.
     pub async fn count_sandboxes(&self) -> Result<HashMap<State, i64>, StoreError> {
+        // Naming teams and states lets an index skip the ended ones, which are most of the table.
         let rows = sqlx::query!(
             r#"SELECT state, count(*) AS "count!" FROM sandboxes
-               WHERE state <> 'ended' GROUP BY state"#
+               WHERE team = ANY(ARRAY(SELECT id FROM teams))
+                   AND state IN ('starting', 'running', 'paused')
+               GROUP BY state"#
         );
         let rows = rows.fetch_all(&self.db).await?.into_iter();
         rows.map(|row| Ok((parse(&row.state)?, row.count)))

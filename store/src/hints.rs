@@ -18,6 +18,9 @@ const REPLY_WAIT: Duration = Duration::from_millis(250);
 /// After a failure Redis is left alone for this long, so that calls do not each wait for it.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const HINT_SECONDS: u64 = 10;
+/// `MSET` cannot make keys expire.
+const SET_ALL_SCRIPT: &str =
+    "for n, key in ipairs(KEYS) do redis.call('SET', key, ARGV[n + 1], 'EX', ARGV[1]) end";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredRoute {
@@ -112,8 +115,17 @@ impl Store {
         self.hints.set(key, &None::<StoredRoute>, &[]).await;
     }
 
-    pub async fn publish_load(&self, host: HostId, load: &HostLoad) {
-        self.hints.set(self.hints.load_key(host), load, &[]).await;
+    pub async fn publish_loads(&self, loads: &[(HostId, &HostLoad)]) {
+        let mut command = redis::cmd("EVAL");
+        command.arg(SET_ALL_SCRIPT).arg(loads.len());
+        for (host, _) in loads {
+            command.arg(self.hints.load_key(*host));
+        }
+        command.arg(HINT_SECONDS);
+        for (_, load) in loads {
+            command.arg(serde_json::to_string(load).unwrap_or_default());
+        }
+        self.hints.ask::<()>(&command).await;
     }
 
     /// One entry for each of `hosts`, in their order.

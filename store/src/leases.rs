@@ -3,21 +3,13 @@
 use std::time::Duration;
 
 use berth_model::{HostId, Sandbox, SandboxId};
-use chrono::{DateTime, Utc};
 use uuid::Uuid;
 
 use crate::sandbox_row::{all, sandbox_query};
-use crate::{Standing, Store, StoreError};
+use crate::{Store, StoreError};
 
 /// Sandboxes that one query hands over to be given up.
 const BATCH: i64 = 256;
-
-pub struct Contact {
-    pub standing: Standing,
-    /// Changes with anything in the host's sandboxes that the host must follow.
-    pub digest: String,
-    pub has_overdue: bool,
-}
 
 impl Store {
     /// The clock stands still while several hosts have all been silent for `lease`, since then it
@@ -39,41 +31,15 @@ impl Store {
         Ok(())
     }
 
-    /// Notes contact with a host, and with `seen_at` that it was a report. Gives `None` for one
-    /// that is unknown or removed. The margin on a lease covers a write that a crash loses.
-    pub async fn hear_host(
-        &self,
-        host: HostId,
-        seen_at: Option<DateTime<Utc>>,
-    ) -> Result<Option<Contact>, StoreError> {
-        let heard = sqlx::query!(
-            r#"WITH heard AS (
-                   UPDATE hosts SET heard_at = fleet_uptime(), seen_at = coalesce($2, seen_at)
-                   WHERE id = $1 AND removed_at IS NULL AND commit_durably(false)
-                   RETURNING lost, draining
-               ), held AS (
-                   SELECT min(deadline) AS first_deadline, sum(hash_record_extended(
-                       (sandboxes.id, generation, wanted, observed, deadline,
-                           rules_version + access_version), 0
-                   )) AS digest
-                   FROM sandboxes JOIN teams ON teams.id = team
-                   WHERE host = $1 AND observed IN ('starting', 'running')
-               )
-               SELECT lost, draining, first_deadline, digest::text FROM heard, held"#,
+    /// Notes contact with a host that was not a report.
+    pub async fn keep_host_alive(&self, host: HostId) -> Result<(), StoreError> {
+        let update = sqlx::query!(
+            "UPDATE hosts SET heard_at = fleet_uptime()
+             WHERE id = $1 AND removed_at IS NULL AND commit_durably(false)",
             host.0,
-            seen_at,
         );
-        Ok(heard.fetch_optional(&self.db).await?.map(|row| Contact {
-            standing: Standing {
-                draining: row.draining,
-                lost: row.lost,
-                removed: false,
-            },
-            digest: row.digest.unwrap_or_default(),
-            has_overdue: row
-                .first_deadline
-                .is_some_and(|first| Some(first) <= seen_at),
-        }))
+        update.execute(&self.db).await?;
+        Ok(())
     }
 
     /// Marks the hosts that have been silent for this much uptime, and gives their names.

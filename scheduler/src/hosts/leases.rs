@@ -42,7 +42,7 @@ impl Scheduler {
     pub(crate) async fn keep_host_alive(&self, host: HostId) -> Result<(), Error> {
         let last_report = self.0.fleet.known(host).and_then(|known| known.seen_at);
         if last_report.is_some_and(|at| at + LONGEST_RESTART > now()) {
-            self.store().hear_host(host, None).await?;
+            self.store().keep_host_alive(host).await?;
         }
         Ok(())
     }

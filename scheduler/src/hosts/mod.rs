@@ -2,6 +2,7 @@
 
 mod authority;
 mod drain;
+mod hearings;
 mod joining;
 mod leases;
 mod manage;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 pub(crate) use self::authority::Authorities;
 pub(crate) use self::drain::MISFIT_REST;
+pub(crate) use self::hearings::Hearings;
 pub(crate) use self::joining::MembershipService;
 pub use self::manage::{Host, HostState};
 use crate::Scheduler;

@@ -22,5 +22,6 @@ mod repair;
 mod rig;
 mod secrets;
 mod sharing;
+mod tallies;
 mod tenancy;
 mod webhooks;
