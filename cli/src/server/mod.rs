@@ -1,5 +1,7 @@
 //! The commands that run an installation on this machine.
 
+#[cfg(target_env = "gnu")]
+mod allocator;
 mod backup;
 mod config;
 mod control_plane;
@@ -151,6 +153,8 @@ fn require_root(command: &str) -> Result<()> {
 }
 
 fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    #[cfg(target_env = "gnu")]
+    allocator::return_large_buffers();
     let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
     let outcome = runtime.block_on(work);
     // An interrupted image build may still hold a thread, and is repeated at the next start.
