@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::process_tree::Process;
 use crate::server::Server;
@@ -37,11 +37,8 @@ pub fn measure(server: &Server) -> Result<Holdings> {
     let installation = server.installation()?;
     let mark = format!("berth-{installation}");
     let is_marked = |path: &PathBuf| path.to_string_lossy().contains(&mark);
-    let mut cgroups = entries(Path::new("/sys/fs/cgroup"));
-    // Under cgroups v1 ours are one level further down.
-    cgroups.extend(cgroups.clone().iter().flat_map(|group| entries(group)));
-    cgroups.retain(is_marked);
-    let cgroups = cgroups.iter().flat_map(|group| below(group));
+    let cgroups = below(Path::new("/sys/fs/cgroup")).into_iter();
+    let cgroups = cgroups.filter(is_marked);
     let namespaces = entries(Path::new("/run/netns")).into_iter();
     let mounts = fs::read_to_string(format!("/proc/{}/mountinfo", up.0))?;
     let data_dir = server.data_dir().to_string_lossy().into_owned();
@@ -59,6 +56,8 @@ pub fn measure(server: &Server) -> Result<Holdings> {
         ("cgroups", cgroups.filter(|path| path.is_dir()).count()),
         ("files", folders.iter().flat_map(|dir| below(dir)).count()),
     ] {
+        // The pooled sandbox has some of each.
+        ensure!(count > 0, "cannot find the installation's {name}");
         holdings.insert((Kind::Count, name.to_owned()), count as f64);
     }
     Ok(holdings)
