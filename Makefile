@@ -23,7 +23,7 @@ test: lint test-rust test-clients test-infra test-console
 lint: setup-tests
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run templates/docker/*.sh templates/docker/bin/runc infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
+	shellcheck .ci/run fuzz/*.sh templates/docker/*.sh templates/docker/bin/runc infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
 
 test-rust: setup-tests
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT)
@@ -99,6 +99,13 @@ LIFETIMES := 5000
 .PHONY: soak
 soak:
 	$(MAKE) bench ARGS='soak --lifetimes $(LIFETIMES)'
+
+# make fuzz [TARGETS='NAME…'] [FUZZ_SECONDS=30]
+.PHONY: fuzz
+fuzz: setup-tests
+	RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/fuzz/instrument.sh \
+		cargo build --locked --workspace --bin berth-fuzz --features berth-fuzz/libfuzzer
+	$(SUDO) fuzz/run.sh $(TARGET_DIR)/debug/berth-fuzz $(TARGETS)
 
 # Firecracker under emulation: make lab FIRECRACKER=PATH [CASES='NAME…'] [TESTS='FILTER…']
 lab: setup-tests

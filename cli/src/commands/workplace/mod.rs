@@ -1,6 +1,7 @@
 //! An agent's workplace: `run` gives it a copy of a folder, and `diff` and `apply` bring its work back.
 
 mod agent;
+mod agent_file;
 mod apply;
 mod diff;
 mod install;
