@@ -107,6 +107,13 @@ fuzz: setup-tests
 		cargo build --locked --workspace --bin berth-fuzz --features berth-fuzz/libfuzzer
 	$(SUDO) fuzz/run.sh $(TARGET_DIR)/debug/berth-fuzz $(TARGETS)
 
+# make test-openapi [SEED=1] [EXAMPLES=25]
+.PHONY: test-openapi
+test-openapi: python-packages
+	@target/venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/openapi/requirements.txt
+	cargo test --locked --workspace --no-run
+	$(SUDO) infra/test-openapi.sh $(TARGET_DIR)/debug/berth
+
 # Firecracker under emulation: make lab FIRECRACKER=PATH [CASES='NAME…'] [TESTS='FILTER…']
 lab: setup-tests
 	@infra/lab/run.sh
