@@ -1,6 +1,7 @@
 //! Users and groups, read from the guest's own files: glibc's look-ups would load shared libraries.
 
-use std::fs;
+use std::fs::File;
+use std::io::{self, Read};
 
 use berth_proto::guest::ErrorCode;
 
@@ -47,9 +48,21 @@ struct Group<'a> {
     members: &'a str,
 }
 
+/// Like `fs::read` with half the system calls, since every command waits for these.
+fn read_small(path: &str) -> io::Result<Vec<u8>> {
+    const USUAL_BYTES: usize = 8 << 10;
+    let (mut file, mut content) = (File::open(path)?, vec![0; USUAL_BYTES]);
+    match file.read(&mut content)? {
+        USUAL_BYTES => drop(file.read_to_end(&mut content)?),
+        length => content.truncate(length),
+    }
+    Ok(content)
+}
+
 impl Accounts {
     pub fn load() -> Self {
-        let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        let read =
+            |path| String::from_utf8_lossy(&read_small(path).unwrap_or_default()).into_owned();
         Self {
             passwd: read("/etc/passwd"),
             group: read("/etc/group"),

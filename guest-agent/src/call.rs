@@ -8,17 +8,17 @@ use berth_proto::guest::{Claim, ErrorCode, Frame, frame::Body};
 use berth_proto::wire::{self, CHUNK_BYTES, Reader};
 use bytes::Bytes;
 use tokio::io::AsyncWriteExt;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::failure::{Failure, Result};
+use crate::socket::Socket;
 
 /// How long a finished call waits for the host to close.
 const LINGER: Duration = Duration::from_secs(10);
 
-pub struct Incoming(pub Reader<OwnedReadHalf>);
+pub struct Incoming(pub Reader<Socket>);
 
 impl Incoming {
     /// Gives `None` at the host's `end`. It may be cancelled without losing bytes.
@@ -39,13 +39,13 @@ impl Incoming {
 }
 
 pub struct Outgoing {
-    stream: OwnedWriteHalf,
+    stream: Socket,
     unsent: Vec<u8>,
     ended: bool,
 }
 
 impl Outgoing {
-    pub fn new(stream: OwnedWriteHalf) -> Self {
+    pub fn new(stream: Socket) -> Self {
         Self {
             stream,
             unsent: Vec::new(),
@@ -113,6 +113,7 @@ impl Call {
             return;
         }
         if self.outgoing.flush().await.is_ok() {
+            let _ = self.outgoing.stream.close_for_writing();
             drop(self.outgoing);
             let _ = timeout(LINGER, self.incoming.closed()).await;
         }
@@ -148,12 +149,20 @@ impl BlockingCall {
         self.runtime.block_on(guarded)
     }
 
+    /// For work that waits on the connection alone.
+    fn transfer<T>(&mut self, work: impl AsyncFnOnce(&mut Call) -> Result<T>) -> Result<T> {
+        self.call.outgoing.stream.set_may_block(true);
+        let outcome = self.block_on(work);
+        self.call.outgoing.stream.set_may_block(false);
+        outcome
+    }
+
     pub fn queue(&mut self, body: Body) -> Result<()> {
-        self.block_on(async |call| call.outgoing.queue(body).await)
+        self.transfer(async |call| call.outgoing.queue(body).await)
     }
 
     pub fn data(&mut self) -> Result<Option<Bytes>> {
-        self.block_on(async |call| call.incoming.data().await)
+        self.transfer(async |call| call.incoming.data().await)
     }
 }
 

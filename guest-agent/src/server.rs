@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 use std::thread;
@@ -13,26 +14,23 @@ use berth_proto::guest::{
     Environment, ErrorCode, Hello, Request, frame::Body, request::Call as Kind,
 };
 use berth_proto::wire::{self, Reader};
-use nix::sys::socket::{setsockopt, sockopt};
 use subtle::ConstantTimeEq;
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpSocket;
+use tokio::net::unix::pipe::Receiver;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{sleep, timeout};
 
 use crate::agent::Agent;
 use crate::call::{BlockingCall, Call, Incoming, Outgoing, Revocation};
 use crate::failure::{Context, Failure, Result};
-use crate::{archive, claim, files, ports, process, usage, volumes};
+use crate::socket::Socket;
+use crate::{archive, claim, files, ports, process, ready, sys, usage, volumes};
 
 /// Connections that have yet to show the key. More wait in the kernel's backlog.
 const MAX_STRANGERS: usize = 64;
 const BACKLOG: u32 = 1024;
 const HELLO_WAIT: Duration = Duration::from_secs(10);
 const MAX_CALLS: usize = 2048;
-/// A call whose host has vanished ends after about a minute of unanswered probes.
-const KEEPALIVE_IDLE_SECONDS: u32 = 30;
-const KEEPALIVE_INTERVAL_SECONDS: u32 = 10;
-const KEEPALIVE_PROBES: u32 = 3;
 /// Removing a tree recurses once per level, and only the limit on open files stops it.
 const THREAD_STACK_BYTES: usize = 16 << 20;
 /// Accepting fails while memory or descriptors are short, which passes.
@@ -44,49 +42,42 @@ pub async fn serve(agent: &Arc<Agent>) -> Result<Infallible> {
     let calls = Arc::new(Semaphore::new(MAX_CALLS));
     loop {
         let stranger = strangers.clone().acquire_owned().await;
-        match (stranger, listener.accept().await) {
-            (Ok(stranger), Ok((stream, peer))) => {
-                if peer.ip() == wire::GATEWAY_ADDRESS && configure(&stream).is_ok() {
-                    tokio::spawn(answer(agent.clone(), stream, stranger, calls.clone()));
+        let accept = || Ok(sys::accept(listener.as_fd())?);
+        match (stranger, ready::when_readable(&listener, accept).await) {
+            (Ok(stranger), Ok((connection, peer))) => {
+                if peer == wire::GATEWAY_ADDRESS
+                    && let Ok(socket) = Socket::new(connection)
+                {
+                    tokio::spawn(answer(agent.clone(), socket, stranger, calls.clone()));
                 }
+                // This call goes ahead of the look for another.
+                tokio::task::yield_now().await;
             }
             _ => sleep(ACCEPT_RETRY_PAUSE).await,
         }
     }
 }
 
-fn listen() -> std::io::Result<TcpListener> {
+/// Not as tokio's listener, which would register each connection.
+fn listen() -> std::io::Result<Receiver> {
     let socket = TcpSocket::new_v4()?;
     socket.bind((Ipv4Addr::UNSPECIFIED, wire::AGENT_PORT).into())?;
-    socket.listen(BACKLOG)
-}
-
-fn configure(stream: &TcpStream) -> nix::Result<()> {
-    setsockopt(stream, sockopt::TcpNoDelay, &true)?;
-    setsockopt(stream, sockopt::TcpKeepIdle, &KEEPALIVE_IDLE_SECONDS)?;
-    setsockopt(
-        stream,
-        sockopt::TcpKeepInterval,
-        &KEEPALIVE_INTERVAL_SECONDS,
-    )?;
-    setsockopt(stream, sockopt::TcpKeepCount, &KEEPALIVE_PROBES)?;
-    setsockopt(stream, sockopt::KeepAlive, &true)
+    Receiver::from_owned_fd_unchecked(socket.listen(BACKLOG)?.into_std()?.into())
 }
 
 async fn answer(
     agent: Arc<Agent>,
-    stream: TcpStream,
+    socket: Socket,
     stranger: OwnedSemaphorePermit,
     calls: Arc<Semaphore>,
 ) {
-    let (reader, writer) = stream.into_split();
-    let mut reader = Reader::new(reader);
+    let mut reader = Reader::new(socket.clone());
     let Ok(Ok(Some(hello))) = timeout(HELLO_WAIT, reader.read::<Hello>()).await else {
         return;
     };
     let call = Call {
         incoming: Incoming(reader),
-        outgoing: Outgoing::new(writer),
+        outgoing: Outgoing::new(socket),
     };
     if !is_admitted(&hello, &agent.claim().new_key) {
         let refusal = Failure::new(ErrorCode::WrongKey, "wrong key for this sandbox");

@@ -5,8 +5,9 @@ use std::os::fd::AsFd;
 
 use nix::sys::signal::SigSet;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
+
+use crate::ready;
 
 pub struct Signals(Receiver);
 
@@ -20,7 +21,8 @@ impl Signals {
     /// Gives the next signal's number.
     pub async fn next(&mut self) -> io::Result<i32> {
         let mut record = [0; size_of::<libc::signalfd_siginfo>()];
-        self.0.read_exact(&mut record).await?;
+        let read = || Ok(nix::unistd::read(&self.0, &mut record)?);
+        ready::when_readable(&self.0, read).await?;
         let [a, b, c, d, ..] = record;
         Ok(i32::from_ne_bytes([a, b, c, d]))
     }

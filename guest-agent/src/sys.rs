@@ -1,6 +1,7 @@
 //! System calls that have no safe wrapper in `std` or `nix`.
 #![expect(unsafe_code, reason = "this module makes the missing wrappers")]
 
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -61,6 +62,35 @@ pub fn reset_signal_actions() {
 pub fn share_one_heap() {
     // SAFETY: takes only numbers.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+/// Reads without first zeroing the buffer, which is far larger than most reads.
+pub fn read_into(source: BorrowedFd, buffer: &mut tokio::io::ReadBuf) -> nix::Result<usize> {
+    // SAFETY: the kernel writes within the unfilled part and leaves nothing undefined there, and
+    // only the bytes that it wrote are then taken for initialised.
+    unsafe {
+        let room = buffer.unfilled_mut();
+        let length = libc::read(source.as_raw_fd(), room.as_mut_ptr().cast(), room.len());
+        let length = Errno::result(length)?.cast_unsigned();
+        buffer.assume_init(length);
+        buffer.advance(length);
+        Ok(length)
+    }
+}
+
+/// Takes a waiting connection. It does not block, and neither will the connection.
+pub fn accept(listener: BorrowedFd) -> nix::Result<(OwnedFd, Ipv4Addr)> {
+    let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+    let mut length = libc::socklen_t::try_from(size_of::<libc::sockaddr_in>()).unwrap_or(0);
+    // SAFETY: all zeroes is a valid `sockaddr_in`, of which the kernel writes at most `length`
+    // bytes. The descriptor is new, and nothing else owns it.
+    unsafe {
+        let mut peer: libc::sockaddr_in = std::mem::zeroed();
+        let place = (&raw mut peer).cast();
+        let fd = libc::accept4(listener.as_raw_fd(), place, &raw mut length, flags);
+        let connection = OwnedFd::from_raw_fd(Errno::result(fd)?);
+        Ok((connection, u32::from_be(peer.sin_addr.s_addr).into()))
+    }
 }
 
 pub fn set_window_size(terminal: BorrowedFd, cols: u16, rows: u16) -> nix::Result<()> {

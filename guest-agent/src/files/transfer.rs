@@ -7,6 +7,7 @@ use std::path::Path;
 
 use berth_proto::guest::{ReadFile, WriteFile, frame::Body};
 use berth_proto::wire::CHUNK_BYTES;
+use bytes::BytesMut;
 
 use super::entry::{check_metadata, replace_metadata};
 use super::tree::send_entry;
@@ -33,13 +34,15 @@ pub fn read(actor: &Actor, request: ReadFile, call: &mut BlockingCall) -> Result
         size => size.saturating_sub(request.offset),
     };
     let mut content = file.take(available.min(request.length.unwrap_or(u64::MAX)));
+    // One buffer serves every chunk: a fresh page costs a guest more than copying it does.
+    let mut buffer = BytesMut::new();
     loop {
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-        let mut next = (&mut content).take(CHUNK_BYTES as u64);
-        if next.read_to_end(&mut chunk).context(Quoted(&path))? == 0 {
-            return Ok(());
+        let left = usize::try_from(content.limit()).unwrap_or(usize::MAX);
+        buffer.resize(left.min(CHUNK_BYTES), 0);
+        match content.read(&mut buffer).context(Quoted(&path))? {
+            0 => return Ok(()),
+            length => call.queue(Body::Data(buffer.split_to(length).freeze()))?,
         }
-        call.queue(Body::Data(chunk.into()))?;
     }
 }
 
@@ -59,9 +62,11 @@ pub fn write(actor: &Actor, request: WriteFile, call: &mut BlockingCall) -> Resu
             let owner = &actor.account;
             fchown(&file, Some(owner.uid), Some(owner.gid)).context(Quoted(&path))?;
         }
-        while let Some(bytes) = &next {
-            file.write_all(bytes)
+        while let Some(bytes) = next.take() {
+            file.write_all(&bytes)
                 .context(format_args!("write {}", Quoted(&path)))?;
+            // Only then can the next chunk be read into the same pages.
+            drop(bytes);
             next = call.data()?;
         }
         if let Some(mode) = request.mode {

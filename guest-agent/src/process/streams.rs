@@ -25,7 +25,7 @@ const DEFAULT_SIZE: (u16, u16) = (80, 24);
 pub struct Outlet(Receiver);
 
 impl Outlet {
-    fn new(fd: OwnedFd) -> io::Result<Self> {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
         Receiver::from_owned_fd_unchecked(non_blocking(fd)?).map(Self)
     }
 
@@ -33,7 +33,7 @@ impl Outlet {
     pub async fn read(&self) -> Option<Bytes> {
         loop {
             let ready = self.0.ready(Interest::READABLE).await.ok()?;
-            match self.0.try_io(|| self.read_now()) {
+            match crate::ready::read_now(&self.0, || self.read_now()) {
                 Ok(bytes) if !bytes.is_empty() => return Some(bytes),
                 // Under gVisor a terminal that has hung up says so only by its readiness.
                 Err(error) if error.kind() == WouldBlock && !ready.is_read_closed() => {}
@@ -84,7 +84,8 @@ pub struct Streams {
     pub child: [OwnedFd; 3],
     pub input: Option<Sender>,
     pub terminal: Option<Terminal>,
-    pub outputs: [Option<Source>; 2],
+    /// Each becomes an [`Outlet`] while the process is already starting.
+    pub outputs: [Option<(OutputStream, OwnedFd)>; 2],
 }
 
 impl Streams {
@@ -107,8 +108,8 @@ impl Streams {
             input,
             terminal: None,
             outputs: [
-                Some((OutputStream::Stdout, Outlet::new(output)?)),
-                Some((OutputStream::Stderr, Outlet::new(errors)?)),
+                Some((OutputStream::Stdout, output)),
+                Some((OutputStream::Stderr, errors)),
             ],
         })
     }
@@ -128,7 +129,7 @@ impl Streams {
             child: [device.try_clone()?, device.try_clone()?, device],
             input: Some(inlet(master.try_clone()?)?),
             terminal: Some(Terminal(master.try_clone()?)),
-            outputs: [Some((OutputStream::Terminal, Outlet::new(master)?)), None],
+            outputs: [Some((OutputStream::Terminal, master)), None],
         })
     }
 }

@@ -10,13 +10,13 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use berth_proto::guest::{Command, Exit, Output, Start};
+use berth_proto::guest::{Command, Exit, Output, OutputStream, Start};
 use tokio::time::{sleep, timeout};
 
 use super::family::Mark;
 use super::fanout::{Fanout, Subscription};
 use super::spawn::{Launch, Workdir};
-use super::streams::{Source, Streams};
+use super::streams::{Outlet, Source, Streams};
 use super::table::Process;
 use crate::agent::{Actor, Agent, Platform};
 use crate::failure::{Context, Result};
@@ -60,6 +60,7 @@ pub fn start(
     };
     let family = launch.spawn()?;
     let status = agent.reaper.expect(family.leader);
+    let sources = Sources::watch(streams.outputs).inspect_err(|_| family.kill())?;
 
     let [device, ..] = streams.child;
     let process = Arc::new(Process {
@@ -75,7 +76,7 @@ pub fn start(
     let supervisor = Supervisor {
         agent: agent.clone(),
         process: process.clone(),
-        sources: Sources(streams.outputs),
+        sources,
         terminal_device: request.terminal.map(|_| device),
         time_limit: (request.timeout_ms > 0).then(|| Duration::from_millis(request.timeout_ms)),
         earlier_oom_kills,
@@ -179,6 +180,13 @@ async fn sleep_or_never(duration: Option<Duration>) {
 struct Sources([Option<Source>; 2]);
 
 impl Sources {
+    fn watch(outputs: [Option<(OutputStream, OwnedFd)>; 2]) -> Result<Self> {
+        let watch = |(stream, fd)| Outlet::new(fd).map(|outlet| (stream, outlet));
+        let [first, second] =
+            outputs.map(|output| output.map(watch).transpose().context("watch the output"));
+        Ok(Self([first?, second?]))
+    }
+
     fn any_open(&self) -> bool {
         self.0.iter().any(Option::is_some)
     }
