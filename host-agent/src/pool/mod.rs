@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use berth_proto::guest::Claim;
 use berth_proto::host::{MemoryUse, StartPath};
 use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
@@ -82,18 +83,20 @@ impl Pools {
         Ok(pools)
     }
 
-    /// A running machine, by the quickest way there is. It must not be cancelled.
+    /// A running machine that has taken `claim`, by the quickest way there is. It must not be
+    /// cancelled.
     pub async fn take(
         &self,
         origin: &Origin,
         memory_use: MemoryUse,
         mounts: &Mounts,
+        claim: Claim,
     ) -> Result<(Instance, StartPath), MachineError> {
         let pooled = memory_use == MemoryUse::IfPossible && mounts.fit(&[]);
-        if pooled && let Some(instance) = self.take_ready(origin).await {
+        if pooled && let Some(instance) = self.take_ready(origin, &claim).await {
             return Ok((instance, StartPath::Pool));
         }
-        let _turn = self.starts.acquire().await;
+        let turn = self.starts.acquire().await;
         let seed = lock(&self.pools).get(origin).map(|pool| pool.seed.clone());
         let started = match seed.filter(|_| pooled) {
             Some(seed) => {
@@ -103,19 +106,23 @@ impl Pools {
             }
             None => self.storage.start(origin, memory_use, mounts).await,
         };
+        drop(turn);
         self.to_refill.notify_one();
-        started
+        let (mut instance, path) = started?;
+        let id = instance.spec.id.clone();
+        self.machines.or_remove(&id, instance.claim(claim)).await?;
+        Ok((instance, path))
     }
 
-    async fn take_ready(&self, origin: &Origin) -> Option<Instance> {
+    async fn take_ready(&self, origin: &Origin, claim: &Claim) -> Option<Instance> {
         loop {
-            let instance = lock(&self.pools).get_mut(origin)?.ready.pop_front()?;
+            let mut instance = lock(&self.pools).get_mut(origin)?.ready.pop_front()?;
             self.to_refill.notify_one();
             self.changed.notify_one();
             let wake = async {
                 instance.machine.thaw().await?;
                 // A frozen machine is the first that a host short of memory kills.
-                instance.unless_it_dies(instance.guest().ready()).await
+                instance.claim(claim.clone()).await
             };
             match wake.await {
                 Ok(()) => return Some(instance),
@@ -198,7 +205,7 @@ impl Pools {
 
     async fn refill(&self, origin: &Origin, seed: &OnceCell<Seed>) -> Result<(), MachineError> {
         let seed = self.seed(origin, seed).await?;
-        let instance = seed.restore_frozen(&self.machines).await?;
+        let instance = seed.restore_frozen(&self.machines, origin.template).await?;
         match lock(&self.pools).get_mut(origin) {
             Some(pool) if pool.ready.len() < pool.target => pool.ready.push_back(instance),
             _ => self.machines.remove_in_background(instance.spec.id),

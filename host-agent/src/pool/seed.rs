@@ -5,8 +5,10 @@
 use std::path::Path;
 
 use berth_model::Resources;
+use berth_proto::guest::Claim;
 use tempfile::TempDir;
 
+use super::Template;
 use crate::driver::Priority;
 use crate::guest::{GuestError, GuestKey};
 use crate::machines::{Instance, MachineError, Machines};
@@ -61,16 +63,39 @@ impl Seed {
     }
 
     /// A machine for a pool: warm, and using no CPU until it is thawed.
-    pub async fn restore_frozen(&self, machines: &Machines) -> Result<Instance, MachineError> {
-        let instance = self.restore(machines, Priority::Background).await?;
+    pub async fn restore_frozen(
+        &self,
+        machines: &Machines,
+        template: Template,
+    ) -> Result<Instance, MachineError> {
+        let mut instance = self.restore(machines, Priority::Background).await?;
+        let id = instance.spec.id.clone();
         let prepare = async {
+            touch_working_set(&instance).await?;
+            if template == Template::Base {
+                rehearse_claim(&mut instance).await?;
+                // This time as the user whom commands run as.
+                touch_working_set(&instance).await?;
+            }
             touch_working_set(&instance).await?;
             instance.machine.freeze().await?;
             Ok(instance.machine.set_priority(Priority::Normal)?)
         };
-        machines.or_remove(&instance.spec.id, prepare).await?;
+        machines.or_remove(&id, prepare).await?;
         Ok(instance)
     }
+}
+
+/// Takes the page faults of a claim ahead of the real one. Only for `base`: the programs of another
+/// template would see the name and the missing variables.
+async fn rehearse_claim(instance: &mut Instance) -> Result<(), MachineError> {
+    let claim = Claim {
+        hostname: "pooled".into(),
+        default_user: "user".into(),
+        max_processes: instance.spec.resources.max_processes(),
+        ..Claim::default()
+    };
+    instance.claim(claim).await
 }
 
 /// Loads what every first command needs: the agent's own paths, and a login shell.

@@ -56,9 +56,12 @@ impl Owner {
         let (host, sandbox) = (self.host.clone(), self.sandbox.clone());
         // It keeps the volumes on this host until the sandbox ends.
         let mut mounts = Mounts::default();
+        let identity = self.identity();
         let mut taking = pin!(async {
             mounts = host.prepare_mounts(&sandbox.volumes).await?;
-            host.pools.take(&origin, memory_use, &mounts).await
+            host.pools
+                .take(&origin, memory_use, &mounts, identity)
+                .await
         });
         let Some(taken) = sandbox.killed.run_until_cancelled(&mut taking).await else {
             self.announce(killed(&sandbox));
@@ -72,10 +75,10 @@ impl Owner {
             Ok(taken) => taken,
             Err(error) => return self.fail(self.start_error(error)),
         };
-        let claim = sandbox
+        let equip = sandbox
             .killed
-            .run_until_cancelled(self.claim(&mut instance));
-        match claim.await {
+            .run_until_cancelled(self.equip(&mut instance));
+        match equip.await {
             Some(Ok(())) => self.run(instance, path).await,
             None => self.end(&instance, killed(&sandbox)).await,
             Some(Err(status)) => {
@@ -98,17 +101,17 @@ impl Owner {
         self.run(instance, StartPath::Unspecified).await;
     }
 
-    async fn claim(&mut self, instance: &mut Instance) -> Result<(), Status> {
+    /// Gives a claimed machine its volumes, its record and its network.
+    async fn equip(&mut self, instance: &mut Instance) -> Result<(), Status> {
         let rules = self.sandbox.known_rules().await?;
-        let claim = async {
-            instance.claim(self.identity()).await?;
+        let equip = async {
             self.record.guest_key = instance.key.0.to_vec();
             instance.volumes.clone_from(&self.record.volumes);
             self.nfs_server = self.host.serve_volumes(instance)?;
             instance.mount_volumes().await?;
             Ok(self.save(instance)?)
         };
-        claim.await.map_err(|error| self.start_error(error))?;
+        equip.await.map_err(|error| self.start_error(error))?;
         self.host.egress.attach(&self.sandbox.id, instance, &rules)
     }
 
