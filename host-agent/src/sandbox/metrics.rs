@@ -9,6 +9,7 @@ use berth_proto::host::Sample;
 use tokio::time::{Instant, sleep};
 
 use super::Sandbox;
+use crate::driver::Usage;
 use crate::guest::Guest;
 use crate::machines::Instance;
 use crate::{clock, lock};
@@ -17,12 +18,17 @@ const INTERVAL: Duration = Duration::from_secs(5);
 /// An hour's worth.
 const MAX_SAMPLES: usize = 720;
 const GUEST_WAIT: Duration = Duration::from_secs(2);
+/// A guest that has used less, and grown or shrunk by less, is not woken to be asked again.
+const IDLE_CPU_NANOS: u64 = 10_000_000;
+const IDLE_CHANGE_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
 struct History {
     samples: VecDeque<Sample>,
     /// When the CPU counter was last read, and what it said.
     cpu: Option<(Instant, u64)>,
+    /// The guest's last answer, and what the host measured just after it.
+    answer: Option<(guest::Usage, Usage)>,
 }
 
 #[derive(Default)]
@@ -50,15 +56,25 @@ impl Samples {
     }
 
     async fn take(&self, instance: &Instance) {
-        let reported = ask_guest(instance).await;
-        let (now, measured) = (Instant::now(), instance.machine.usage().unwrap_or_default());
-        let reported = reported.unwrap_or(guest::Usage {
-            memory_used_bytes: measured.memory_bytes,
-            memory_cached_bytes: 0,
-            disk_used_bytes: measured.disk_bytes,
-        });
+        let measure = || instance.machine.usage().unwrap_or_default();
+        let (mut measured, last) = (measure(), lock(&self.0).answer);
+        let mut answer = last.filter(|(_, then)| was_idle(then, &measured));
+        if answer.is_none() {
+            let reported = ask_guest(instance).await;
+            measured = measure();
+            answer = reported.map(|reported| (reported, measured));
+        }
+        let now = Instant::now();
+        let reported = answer
+            .map(|(reported, _)| reported)
+            .unwrap_or(guest::Usage {
+                memory_used_bytes: measured.memory_bytes,
+                memory_cached_bytes: 0,
+                disk_used_bytes: measured.disk_bytes,
+            });
         let limits = instance.spec.resources;
         let mut history = lock(&self.0);
+        history.answer = answer;
         let earlier = history.cpu.replace((now, measured.cpu_nanos));
         let busy = earlier
             .filter(|(then, _)| *then < now)
@@ -79,6 +95,12 @@ impl Samples {
     }
 }
 
+fn was_idle(then: &Usage, now: &Usage) -> bool {
+    now.cpu_nanos.abs_diff(then.cpu_nanos) < IDLE_CPU_NANOS
+        && now.memory_bytes.abs_diff(then.memory_bytes) < IDLE_CHANGE_BYTES
+        && now.disk_bytes.abs_diff(then.disk_bytes) < IDLE_CHANGE_BYTES
+}
+
 /// Only the guest can tell its programs' memory from its cache and from the runtime's own.
 async fn ask_guest(instance: &Instance) -> Option<guest::Usage> {
     let guest = Guest {
@@ -88,5 +110,24 @@ async fn ask_guest(instance: &Instance) -> Option<guest::Usage> {
     match guest.call(Call::GetUsage(GetUsage {})).await.ok()?.pop() {
         Some(Body::Usage(usage)) => Some(usage),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_change_in_any_of_the_three_has_the_guest_asked_again() {
+        let usage = |cpu_millis: u64, memory_mib: u64, disk_mib: u64| Usage {
+            cpu_nanos: cpu_millis * 1_000_000,
+            memory_bytes: memory_mib << 20,
+            disk_bytes: disk_mib << 20,
+        };
+        let then = usage(100, 20, 5);
+        assert!(was_idle(&then, &usage(101, 20, 5)));
+        for now in [usage(120, 20, 5), usage(100, 19, 5), usage(100, 20, 6)] {
+            assert!(!was_idle(&then, &now), "{now:?}");
+        }
     }
 }
