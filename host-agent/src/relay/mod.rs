@@ -13,6 +13,7 @@ use berth_proto::wire::{self, Reader};
 use berth_telemetry::Span;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -153,6 +154,7 @@ impl Relay {
         mut input: Inputs,
         writer: &mut OwnedWriteHalf,
     ) -> Result<(), Status> {
+        let mut encoded = Vec::new();
         while let Some(message) = input.try_next().await? {
             let Some(Input::Frame(frame)) = message.input else {
                 return Err(Status::invalid_argument("the call is already open"));
@@ -162,7 +164,10 @@ impl Relay {
                 Some(Body::End(_)) => {}
                 _ => return Err(Status::invalid_argument("a caller sends only data and end")),
             }
-            if wire::write(writer, &frame).await.is_err() {
+            encoded.clear();
+            if wire::encode(&frame, &mut encoded).is_err()
+                || writer.write_all(&encoded).await.is_err()
+            {
                 // The guest has stopped reading, and its answer will say why.
                 return pending().await;
             }

@@ -53,6 +53,7 @@ fn endpoint() -> Endpoint {
     Endpoint::from_static("http://berth")
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
 }
 
 /// Whether a call failed before it was sent, so that it certainly had no effect.

@@ -1,5 +1,6 @@
 //! Sending a file, whole or in part, without holding more than a chunk or two of it.
 
+use std::future::ready;
 use std::io;
 use std::ops::Range;
 
@@ -14,7 +15,6 @@ use bytes::{Bytes, BytesMut};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http::{HeaderMap, StatusCode, header};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::io::AsyncReadExt;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::Transfer;
@@ -90,8 +90,16 @@ async fn plain(
     if !believable {
         return Ok(Response::new(Body::from_stream(whole)));
     }
-    let exact = StreamReader::new(whole.map_err(io::Error::other)).take(size);
-    let body = Body::from_stream(ReaderStream::with_capacity(exact, CHUNK_BYTES));
+    let exact = whole.scan(
+        usize::try_from(size).unwrap_or(usize::MAX),
+        |left, chunk| {
+            let is_wanted = *left > 0;
+            let chunk = chunk.map(|bytes| bytes.slice(..bytes.len().min(*left)));
+            *left -= chunk.as_ref().map_or(0, Bytes::len);
+            ready(is_wanted.then_some(chunk))
+        },
+    );
+    let body = Body::from_stream(exact);
     Ok(([(header::CONTENT_LENGTH, size)], body).into_response())
 }
 
