@@ -291,6 +291,9 @@ impl<'a> Builder<'a> {
                 self.stage.snapshot = Some(snapshot);
                 return Ok(None);
             }
+            // Copying large changes into the sandbox can take longer than a start may, and each
+            // further step would store them again.
+            self.flatten_if_large().await?;
             let defaults = Defaults {
                 resources: self.build.resources,
                 min_isolation: self.stage.min_isolation,

@@ -93,6 +93,10 @@ async fn a_pushed_image_becomes_a_template_that_runs_and_fills_a_pool() {
                   /usr/bin/sudo test ! -e /run/berth/private/disk/upper/big";
     let expected = "7:8 4755 2 70000000\n/.wh.real\n\n/home:\nuser\n";
     assert_eq!(run_in(&berth, "large", script).await, expected);
+
+    // A build that goes on from that step starts from the merged image.
+    let more = format!("{steps}\nRUN test ! -e /run/berth/private/disk/upper/big");
+    log_of(from("app:next", &more).build(&berth, "larger")).await;
 }
 
 /// Builds as E2B's clients do, and gives the last status.
