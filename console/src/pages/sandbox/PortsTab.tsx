@@ -6,6 +6,9 @@ import { visible } from "@/format";
 import { Empty } from "@/ui/states";
 import { type Column, Table } from "@/ui/Table";
 
+/** These always need a token, which a link cannot carry. */
+const TOKEN_PORTS = { first: 49990, last: 49999 };
+
 export function PortsTab({ sandbox: { id: sandbox } }: { sandbox: Schemas["Sandbox"] }): ReactNode {
   const ports = useList(
     ["ports", sandbox],
@@ -23,6 +26,9 @@ export function PortsTab({ sandbox: { id: sandbox } }: { sandbox: Schemas["Sandb
       head: "Address",
       kind: "wide",
       cell: ({ port, host }) => {
+        if (port >= TOKEN_PORTS.first && port <= TOKEN_PORTS.last) {
+          return <code>{`berth forward ${sandbox} ${port}`}</code>;
+        }
         const name = host ?? localName(`${port}-${sandbox}`);
         return name ? (
           <a className="mono" href={`//${name}/`} target="_blank" rel="noreferrer">

@@ -25,6 +25,7 @@ import { SandboxActions } from "./SandboxActions";
 
 type Sandbox = Schemas["Sandbox"];
 
+const DesktopTab = lazy(() => import("./DesktopTab"));
 const TerminalTab = lazy(() => import("./TerminalTab"));
 
 interface Tab {
@@ -32,18 +33,35 @@ interface Tab {
   View: (props: { sandbox: Sandbox }) => ReactNode;
   /** `entry` is the right to act inside, and a sandbox that runs. */
   needs?: "running" | "entry";
+  /** For a view that only some sandboxes have. */
+  suits?: (sandbox: Sandbox) => boolean;
 }
 
 const TABS: Record<string, Tab> = {
   timeline: { label: "Timeline", View: ({ sandbox }) => <Timeline sandbox={sandbox.id} /> },
   // `Tabs` draws it, so that the shell lives on while another tab shows.
   terminal: { label: "Terminal", View: () => null, needs: "entry" },
+  desktop: {
+    label: "Desktop",
+    View: ({ sandbox }) => (
+      <Suspense fallback={<Loading />}>
+        <DesktopTab sandbox={sandbox} />
+      </Suspense>
+    ),
+    needs: "entry",
+    suits: ({ template }) => template.includes("desktop"),
+  },
   files: {
     label: "Files",
     View: ({ sandbox }) => <FileBrowser disk={sandboxDisk(sandbox.id)} />,
     needs: "entry",
   },
-  changes: { label: "Changes", View: ChangesTab, needs: "entry" },
+  changes: {
+    label: "Changes",
+    View: ChangesTab,
+    needs: "entry",
+    suits: ({ metadata }) => "berth.agent" in metadata,
+  },
   processes: { label: "Processes", View: ProcessesTab, needs: "entry" },
   ports: { label: "Ports", View: PortsTab, needs: "entry" },
   resources: { label: "Resources", View: ResourcesTab, needs: "running" },
@@ -106,8 +124,7 @@ function Tabs(props: { sandbox: Sandbox; base: string; chosen: string }): ReactN
   const mayEnter = useMay()("sandboxes");
   const running = sandbox.state === "running";
   const offered = Object.entries(TABS).filter(
-    ([name, { needs }]) =>
-      (needs !== "entry" || mayEnter) && (name !== "changes" || "berth.agent" in sandbox.metadata),
+    ([, { needs, suits }]) => (needs !== "entry" || mayEnter) && (suits?.(sandbox) ?? true),
   );
   const tab = offered.find(([name]) => name === chosen)?.[1];
   const [hasTerminal, setHasTerminal] = useState(false);
