@@ -20,10 +20,12 @@ $(RELEASE_BUILD): setup
 
 test: lint test-rust test-clients test-infra test-console
 
+DESKTOP_SCRIPTS = $(shell grep -rl -e '^.!/bin/' -e 'shellcheck shell' templates/desktop)
+
 lint: setup-tests
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run fuzz/*.sh templates/docker/*.sh templates/docker/bin/runc infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
+	shellcheck .ci/run $(DESKTOP_SCRIPTS) fuzz/*.sh templates/docker/*.sh templates/docker/bin/runc infra/*.sh infra/lab/*.sh infra/lab/cases/*.sh infra/debian/p* api/src/public/changes/list.sh
 
 test-rust: setup-tests
 	cargo test --locked --workspace --no-fail-fast $(AS_ROOT)

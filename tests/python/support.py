@@ -11,7 +11,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httpx
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 from websockets.sync.client import ClientConnection, connect
 
 T = TypeVar("T")
@@ -19,6 +19,7 @@ SandboxFactory = Callable[..., Sandbox]
 
 # Seconds. Only a failing test waits this long.
 PATIENCE = 60
+BUILD_SECONDS = 3600
 ENVD_PORT = 49983
 MIRROR_PORT = 8000
 
@@ -29,6 +30,18 @@ def eventually(probe: Callable[[], T | None]) -> T:
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.1)
     return found
+
+
+def once_built(create: Callable[[], T]) -> T:
+    """Creates a sandbox of a built-in template, whose first use starts its build."""
+    deadline = time.monotonic() + BUILD_SECONDS
+    while True:
+        try:
+            return create()
+        except SandboxException as refusal:
+            if "is being built" not in str(refusal) or time.monotonic() > deadline:
+                raise
+            time.sleep(5)
 
 
 def server_address() -> tuple[str, int]:

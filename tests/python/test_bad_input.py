@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import httpx
 import pytest
-from e2b import AuthenticationException, Sandbox, SandboxException, SandboxQuery
+from e2b import AuthenticationException, Sandbox, SandboxQuery
 
 from support import ENVD_PORT, PATIENCE, SandboxFactory, assert_error, envd, routed, server_address
 

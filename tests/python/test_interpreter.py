@@ -1,7 +1,6 @@
 """E2B's code interpreter SDK, on the template that Berth builds for it."""
 
 import os
-import time
 from collections.abc import Iterator
 
 import pytest
@@ -9,7 +8,8 @@ from e2b import SandboxException, TimeoutException
 from e2b_code_interpreter import Sandbox
 from e2b_code_interpreter.charts import BarChart
 
-BUILD_SECONDS = 1800
+from support import BUILD_SECONDS, once_built
+
 DRAW = "import random, numpy; f'{random.random()} {numpy.random.rand()}'"
 
 pytestmark = [
@@ -23,16 +23,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def interpreter() -> Iterator[Sandbox]:
-    deadline = time.monotonic() + BUILD_SECONDS
-    while True:
-        try:
-            sandbox = Sandbox.create(envs={"WHO": "the sandbox"}, timeout=900)
-            break
-        except SandboxException as refusal:
-            if "is being built" not in str(refusal) or time.monotonic() > deadline:
-                raise
-            time.sleep(5)
-    with sandbox:
+    with once_built(lambda: Sandbox.create(envs={"WHO": "the sandbox"}, timeout=900)) as sandbox:
         yield sandbox
 
 

@@ -25,6 +25,10 @@ const BUILD_POLL: Duration = Duration::from_millis(250);
 struct CodeInterpreter;
 
 #[derive(Embed)]
+#[folder = "../templates/desktop"]
+struct Desktop;
+
+#[derive(Embed)]
 #[folder = "../templates/docker"]
 struct Docker;
 
@@ -45,6 +49,12 @@ const BUILT_INS: [BuiltIn; 3] = [
         name: "code-interpreter-v1",
         files: files_of::<CodeInterpreter>,
         memory_mib: 1024,
+        needs_firecracker: None,
+    },
+    BuiltIn {
+        name: "desktop",
+        files: files_of::<Desktop>,
+        memory_mib: 4096,
         needs_firecracker: None,
     },
     BuiltIn {
@@ -86,7 +96,9 @@ impl BuiltIn {
             }
             let mut header = tar::Header::new_gnu();
             header.set_size(file.data.len() as u64);
-            header.set_mode(0o644);
+            // Embedded files have lost their modes.
+            let is_script = file.data.starts_with(b"#!");
+            header.set_mode(if is_script { 0o755 } else { 0o644 });
             header.set_uid(0);
             header.set_gid(0);
             header.set_mtime(0);
