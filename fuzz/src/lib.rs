@@ -8,7 +8,7 @@ mod input;
 mod jail;
 mod targets;
 
-use targets::{api, builds, client, gateway, guest, images, nfs, policy};
+use targets::{api, builds, client, gateway, guest, images, mcp, nfs, policy};
 
 pub type Target = fn(&[u8]) -> Option<()>;
 
@@ -32,6 +32,9 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("injection", gateway::injection),
     ("layers", images::layers),
     ("mask", gateway::mask),
+    ("mcp-challenge", mcp::challenge),
+    ("mcp-events", mcp::events),
+    ("mcp-tool-rule", mcp::tool_rule),
     ("multipart", api::multipart),
     ("network-request", policy::network_request),
     ("nfs-calls", nfs::calls),

@@ -6,5 +6,6 @@ pub mod client;
 pub mod gateway;
 pub mod guest;
 pub mod images;
+pub mod mcp;
 pub mod nfs;
 pub mod policy;

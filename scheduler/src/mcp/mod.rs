@@ -5,12 +5,12 @@
 
 mod calls;
 mod homes;
-mod lines;
+pub(crate) mod lines;
 mod link;
-mod oauth;
+pub(crate) mod oauth;
 mod registry;
 mod remote;
-mod rpc;
+pub(crate) mod rpc;
 mod stdio;
 
 use std::time::Duration;

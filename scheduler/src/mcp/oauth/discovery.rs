@@ -205,7 +205,7 @@ fn covers(resource: &str, server: &Url) -> bool {
 }
 
 /// A parameter of a `WWW-Authenticate` header.
-fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
+pub fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
     let start = format!("{name}=");
     let mut places = challenge.match_indices(&start);
     let (at, _) = places.find(|(at, _)| challenge[..*at].ends_with([' ', ',']))?;

@@ -4,7 +4,7 @@
 //! The person carries the flow, sealed, and hands its code in with their own credential. So no
 //! route is open to strangers, and a link that is sent to somebody else grants nothing.
 
-mod discovery;
+pub(crate) mod discovery;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::Engine;
