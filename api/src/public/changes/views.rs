@@ -144,7 +144,7 @@ impl FileChange {
     }
 
     fn compare(&mut self, old: &[u8], new: &[u8], deadline: Instant) {
-        let (old, new) = (String::from_utf8_lossy(old), String::from_utf8_lossy(new));
+        let (old, new) = (as_text(old), as_text(new));
         let diff = TextDiff::configure()
             .deadline(deadline)
             .diff_lines(&*old, &*new);
@@ -157,6 +157,18 @@ impl FileChange {
         self.deletions = count(ChangeTag::Delete);
         self.patch = Some(diff.unified_diff().to_string());
     }
+}
+
+/// A byte that is not UTF-8 becomes U+FFFD and its two hex digits, and a real U+FFFD is doubled.
+/// So no two contents read alike, and a patch hides no change.
+fn as_text(content: &[u8]) -> String {
+    let mut text = String::with_capacity(content.len());
+    for chunk in content.utf8_chunks() {
+        text.push_str(&chunk.valid().replace('\u{fffd}', "\u{fffd}\u{fffd}"));
+        let invalid = chunk.invalid().iter();
+        text.extend(invalid.map(|byte| format!("\u{fffd}{byte:02x}")));
+    }
+    text
 }
 
 fn content(side: Option<&Side>) -> &[u8] {
