@@ -144,11 +144,15 @@ pub(crate) fn by_content(path: &str, content: &[u8]) -> Verdict {
 
 /// `None` if it holds no credential.
 pub(super) fn redact(text: &[u8], is_settings: bool) -> Option<Vec<u8>> {
-    let patterns = if is_settings {
-        &SETTINGS_FILE
-    } else {
-        &ANY_FILE
-    };
+    if !is_settings {
+        return cut_out(&ANY_FILE, text, false);
+    }
+    // A setting's value runs to the end of its line, and may hold a token after a variable.
+    let redacted = cut_out(&SETTINGS_FILE, text, true);
+    cut_out(&ANY_FILE, redacted.as_deref().unwrap_or(text), false).or(redacted)
+}
+
+fn cut_out(patterns: &Regex, text: &[u8], is_settings: bool) -> Option<Vec<u8>> {
     if !patterns.is_match(text) {
         return None;
     }
