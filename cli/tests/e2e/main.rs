@@ -16,6 +16,7 @@ mod leaks;
 mod lifecycle;
 mod mcp;
 mod neighbours;
+mod openapi;
 mod quotas;
 mod rest;
 mod sandbox_domain;

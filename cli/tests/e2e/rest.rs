@@ -19,18 +19,18 @@ pub async fn await_processes(sandbox: &Sandbox, count: usize) {
     eventually("the number of commands to change", probe).await;
 }
 
-fn anonymous(berth: &Berth, method: Method, path: &str) -> RequestBuilder {
+pub fn anonymous(berth: &Berth, method: Method, path: &str) -> RequestBuilder {
     let http = reqwest::Client::builder().no_proxy().tls_certs_only([]);
     http.build()
         .unwrap()
         .request(method, format!("{}/berth/v1{path}", berth.url()))
 }
 
-fn call(berth: &Berth, method: Method, path: &str) -> RequestBuilder {
+pub fn call(berth: &Berth, method: Method, path: &str) -> RequestBuilder {
     anonymous(berth, method, path).bearer_auth(berth.program_key())
 }
 
-async fn answer(request: RequestBuilder) -> Value {
+pub async fn answer(request: RequestBuilder) -> Value {
     let response = request.send().await.unwrap();
     assert!(
         response.status().is_success(),
