@@ -170,10 +170,11 @@ impl Client {
 
     async fn tools_of(&self, name: &str) -> Result<Vec<Tool>, Error> {
         let (server, sandbox) = (self.server(name).await?, self.sandbox.clone());
-        let listing = (self.scheduler).exchange(sandbox.team, |scheduler, hung_up| async move {
-            let mut link = Link::of_sandbox(&scheduler, &sandbox, &server).await?;
-            link.tools(&hung_up).await
-        });
+        let listing =
+            (self.scheduler).mcp_exchange(sandbox.team, |scheduler, hung_up| async move {
+                let mut link = Link::of_sandbox(&scheduler, &sandbox, &server).await?;
+                link.tools(&hung_up).await
+            });
         let named = |error: Error| Error::new(error.kind, format!("{name}: {error}"));
         listing.await.map_err(named)
     }
@@ -316,7 +317,9 @@ impl Client {
             client.record("mcp.result", outcome, result).await.ok();
             answer
         };
-        self.scheduler.exchange(self.sandbox.team, sending).await
+        self.scheduler
+            .mcp_exchange(self.sandbox.team, sending)
+            .await
     }
 
     async fn record(&self, kind: &str, outcome: &str, detail: Value) -> Result<(), Error> {

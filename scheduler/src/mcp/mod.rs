@@ -65,7 +65,7 @@ impl Broker {
 impl Scheduler {
     /// Runs `work` in a task of its own, so that a server is never left half started. Its token is
     /// cancelled if the caller hangs up.
-    async fn exchange<T, F>(
+    async fn mcp_exchange<T, F>(
         &self,
         team: TeamId,
         work: impl FnOnce(Self, CancellationToken) -> F,

@@ -173,7 +173,7 @@ impl Scheduler {
         );
         self.store().record(team, &event).await?;
         let (caller, policy) = (caller.clone(), self.team_policy(team).await?);
-        self.exchange(team, |scheduler, hung_up| async move {
+        self.mcp_exchange(team, |scheduler, hung_up| async move {
             let home = match &server.transport {
                 Transport::Stdio(program) => {
                     Some((scheduler.make_home(&caller, &server, program, SERVER_WAIT, None)).await?)
