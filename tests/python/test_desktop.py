@@ -10,6 +10,7 @@ import pytest
 from e2b import CommandExitException
 from e2b_desktop import Sandbox
 from PIL import Image
+from websockets.sync.client import ClientConnection
 
 from support import (
     BUILD_SECONDS,
@@ -85,6 +86,16 @@ def run(sandbox: Sandbox, command: str) -> str:
     return str(sandbox.commands.run(command, timeout=SLOW).stdout).strip()
 
 
+def token(sandbox: Sandbox) -> dict[str, str]:
+    return {"X-Access-Token": access_token(sandbox)}
+
+
+def assert_wants_a_password(server: ClientConnection) -> None:
+    assert server.recv(PATIENCE) == b"RFB 003.008\n"
+    server.send(b"RFB 003.008\n")
+    assert server.recv(PATIENCE) == b"\1\2", "the one way in is the password"
+
+
 def assert_quarantined(sandbox: Sandbox, name: str) -> None:
     path = f"/quarantine/{name}"
     eventually(lambda: sandbox.files.exists(path))
@@ -119,15 +130,15 @@ def test_mouse_and_keyboard_reach_an_application(desktop: Sandbox) -> None:
 def test_the_stream_and_the_consoles_screen_server_leave_each_other_alone(
     desktop: Sandbox, http: httpx.Client
 ) -> None:
-    run(desktop, "desktop share")
+    password = run(desktop, "desktop share")
     desktop.stream.start(require_auth=True)
     assert "noVNC" in http.get("/vnc.html", headers=routed(desktop, 6080)).text
     with open_socket(routed(desktop, 6080)) as stream:
-        assert stream.recv(PATIENCE) == b"RFB 003.008\n"
-        stream.send(b"RFB 003.008\n")
-        assert stream.recv(PATIENCE) == b"\1\2", "the one way in is the password"
+        assert_wants_a_password(stream)
     desktop.stream.stop()
-    assert run(desktop, f"head -n 1 < /dev/tcp/127.0.0.1/{SCREEN_PORT}") == "RFB 003.008"
+    with open_socket(routed(desktop, SCREEN_PORT) | token(desktop)) as screen:
+        assert_wants_a_password(screen)
+    assert run(desktop, "desktop share") == password
 
 
 @pytest.mark.parametrize("port", [SCREEN_PORT, DEVTOOLS_PORT, EDITOR_PORT])
@@ -138,7 +149,7 @@ def test_no_stranger_reaches_the_desktops_servers(
 
 
 def test_the_editor_opens_with_a_token(desktop: Sandbox, http: httpx.Client) -> None:
-    headers = routed(desktop, EDITOR_PORT) | {"X-Access-Token": access_token(desktop)}
+    headers = routed(desktop, EDITOR_PORT) | token(desktop)
     page = http.get("/?folder=/home/user", headers=headers)
     assert "vscode-workbench-web-configuration" in page.text
 
@@ -192,8 +203,12 @@ def test_browser_tools_are_audited_and_start_on_a_fresh_profile(
         call("browser_click", target="a[download]")
         assert_quarantined(agents, "tool.sh")
 
-    eventually(lambda: len(recorded()) == 2)
-    navigate, click = recorded()
+        run(agents, "pkill --oldest --exact chromium")
+        eventually(lambda: not run(agents, "pgrep --full 'chromiu[m]|mc[p] --cdp' || true"))
+        assert "Page Title: Shop" in call("browser_navigate", url=SITE)
+
+    eventually(lambda: len(recorded()) == 3)
+    navigate, click, _ = recorded()
     assert (navigate["outcome"], navigate["detail"]["server"]) == ("allowed", "browser")
     assert f"{SITE}/order.html" in str(navigate["detail"]["arguments"])
     assert click["detail"]["tool"] == "browser_click"

@@ -25,7 +25,8 @@ def serve(client: BufferedRWPair) -> None:
         client.read(answer_bytes)
 
     say(b"RFB 003.008\n", 12)
-    say(b"\1\1", 1)
+    say(b"\1\2", 1)
+    say(bytes(16), 16)  # A challenge, to which any answer will do.
     say(bytes(4), 1)
     say(struct.pack(">HH16xI", WIDTH, HEIGHT, len(NAME)) + NAME)
     while kind := client.read(1):
@@ -42,5 +43,6 @@ def serve(client: BufferedRWPair) -> None:
 
 
 listener = socket.create_server(("127.0.0.1", 49996))
+print("password", flush=True)
 if os.fork() == 0:
     serve(listener.accept()[0].makefile("rwb"))

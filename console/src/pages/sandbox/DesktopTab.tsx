@@ -33,10 +33,10 @@ function Screen({ sandbox, retry }: { sandbox: string; retry: () => void }): Rea
   useEffect(() => {
     const closed = new AbortController();
     const { signal } = closed;
-    const connect = (): void => {
+    const connect = (password: string): void => {
       if (signal.aborted || !frame.current) return;
       const lost = new Error("the connection to the desktop was lost");
-      screen.current = openScreen(frame.current, sandbox);
+      screen.current = openScreen(frame.current, sandbox, password);
       screen.current.addEventListener("connect", () => setState("watching"), { signal });
       screen.current.addEventListener("disconnect", () => setState(lost), { signal });
     };
