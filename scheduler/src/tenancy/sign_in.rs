@@ -103,7 +103,7 @@ impl Scheduler {
 
     /// Uses up a link's code, and gives the console's cookie.
     pub async fn start_session(&self, code: &str) -> Result<Credential, Error> {
-        self.exchange(code, None, CredentialKind::Session).await
+        self.exchange_code(code, None, CredentialKind::Session).await
     }
 
     /// Uses up a code, and gives a bearer token. One from the provider's sign-in needs `verifier`.
@@ -112,11 +112,11 @@ impl Scheduler {
         code: &str,
         verifier: Option<&str>,
     ) -> Result<Credential, Error> {
-        self.exchange(code, verifier, CredentialKind::PersonToken)
+        self.exchange_code(code, verifier, CredentialKind::PersonToken)
             .await
     }
 
-    async fn exchange(
+    async fn exchange_code(
         &self,
         code: &str,
         verifier: Option<&str>,
