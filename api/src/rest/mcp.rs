@@ -125,6 +125,11 @@ impl From<mcp::Server> for McpServer {
         let (stdio, remote) = match server.transport {
             Transport::Stdio(program) => (Some(program.into()), None),
             Transport::Remote(mcp::Remote { url, headers }) => {
+                // A query may hold a token, with which the server could be called past every rule.
+                let url = match url.split_once('?') {
+                    Some((start, _)) => format!("{start}?***"),
+                    None => url,
+                };
                 (None, Some(McpRemote { url, headers }))
             }
         };

@@ -10,24 +10,24 @@ use berth_model::policy::{Action, Decision};
 use berth_model::{Caller, Permission, Sandbox, State};
 use berth_proto::host::Verdict;
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
+use tokio_util::sync::CancellationToken;
 
 use super::link::{Link, Tool};
-use super::rpc::{self, Answer, INVALID_REQUEST, SERVER_ERROR, VERSIONS};
+use super::record::{conclude, record_of};
+use super::rpc::{self, Answer, INVALID_REQUEST, MAX_VALUES, SERVER_ERROR, VERSIONS};
 use super::start_of;
 use crate::{Error, ErrorKind, Scheduler};
 
 /// An approver sees all of a call's arguments, or the call is refused.
 const MAX_HELD_ARGUMENT_BYTES: usize = 256 << 10;
-const RECORDED_ARGUMENT_BYTES: usize = 4 << 10;
-const RECORDED_REASON_BYTES: usize = 2 << 10;
 
 #[derive(Deserialize)]
 struct Request {
     id: Value,
     method: String,
-    #[serde(default)]
-    params: Value,
+    params: Option<Box<RawValue>>,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +44,13 @@ struct Client {
     actor: String,
     /// Empty means all of them as one.
     server: String,
+}
+
+/// A call, and the decision that lets it go.
+struct Admitted {
+    server: Server,
+    tool: String,
+    decision: Decision,
 }
 
 /// Why a call was not sent, with the outcome to record.
@@ -105,11 +112,12 @@ impl Client {
             let answer = Answer::error(INVALID_REQUEST, "a request needs an id and a method");
             return answer.into_response(&Value::Null);
         };
-        let answer = match method.as_str() {
-            "initialize" => self.greet(&params).await,
-            "tools/list" => self.list().await,
-            "tools/call" => self.call(params).await,
-            method => Ok(Answer::to_trivial(method)),
+        let answer = match (method.as_str(), parse_params(params)) {
+            (_, Err(error)) => Err(error),
+            ("initialize", Ok(params)) => self.greet(&params).await,
+            ("tools/list", _) => self.list().await,
+            ("tools/call", Ok(params)) => self.call(params).await,
+            (method, _) => Ok(Answer::to_trivial(method)),
         };
         let answer = answer.unwrap_or_else(|error| Answer::error(SERVER_ERROR, &error.message));
         answer.into_response(&id)
@@ -147,10 +155,14 @@ impl Client {
         let servers = self.servers().await?;
         let policy = self.scheduler.team_policy(self.sandbox.team).await?;
         let lists = servers.iter().map(|name| self.tools_of(name));
-        let lists = futures::future::try_join_all(Vec::from_iter(lists)).await?;
+        let lists = futures::future::join_all(Vec::from_iter(lists)).await;
+        // One broken server must not take the others' tools away.
+        if let Some(Err(error)) = lists.first().filter(|_| lists.iter().all(Result::is_err)) {
+            return Err(error.clone());
+        }
         let mut shown = Vec::new();
         for (server, tools) in servers.iter().zip(lists) {
-            for Tool { name, mut rest } in tools {
+            for Tool { name, mut rest } in tools.unwrap_or_default() {
                 let shown_name = match self.server.is_empty() {
                     true => mcp::qualify(server, &name),
                     false => name.clone(),
@@ -172,7 +184,7 @@ impl Client {
         let (server, sandbox) = (self.server(name).await?, self.sandbox.clone());
         let listing =
             (self.scheduler).mcp_exchange(sandbox.team, |scheduler, hung_up| async move {
-                let mut link = Link::of_sandbox(&scheduler, &sandbox, &server).await?;
+                let mut link = Link::of_sandbox(&scheduler, &sandbox, &server, &hung_up).await?;
                 link.tools(&hung_up).await
             });
         let named = |error: Error| Error::new(error.kind, format!("{name}: {error}"));
@@ -192,17 +204,11 @@ impl Client {
         let ToolCall { name, arguments } = serde_json::from_value(params).map_err(malformed)?;
         // What is shown, recorded and sent is this one reading of what the guest wrote.
         let arguments = Value::Object(arguments.unwrap_or_default());
-        let text = arguments.to_string();
-        let mut detail = json!({
-            "call": format!("{:016x}", rand::random::<u64>()),
-            "server": self.server,
-            "tool": start_of(&name, mcp::MAX_TOOL_NAME_BYTES),
-            "arguments": start_of(&text, RECORDED_ARGUMENT_BYTES),
-        });
-        if text.len() > RECORDED_ARGUMENT_BYTES {
-            detail["argument_bytes"] = json!(text.len());
-        }
-        let (server, tool) = match self.admit(&name, &arguments, &mut detail).await {
+        let mut detail = record_of(&arguments);
+        detail["call"] = json!(format!("{:016x}", rand::random::<u64>()));
+        detail["server"] = json!(self.server);
+        detail["tool"] = json!(start_of(&name, mcp::MAX_TOOL_NAME_BYTES));
+        let admitted = match self.admit(&name, &arguments, &mut detail).await {
             Ok(admitted) => admitted,
             Err(Refusal(outcome, error)) => {
                 detail["reason"] = json!(error.message);
@@ -210,7 +216,7 @@ impl Client {
                 return Ok(tool_error(&format!("Berth refused this call: {error}")));
             }
         };
-        let sent = self.send(server, tool, arguments, detail).await;
+        let sent = self.send(admitted, arguments, detail).await;
         Ok(sent.unwrap_or_else(|error| tool_error(&format!("This call failed: {error}"))))
     }
 
@@ -219,58 +225,63 @@ impl Client {
         name: &str,
         arguments: &Value,
         detail: &mut Value,
-    ) -> Result<(Server, String), Refusal> {
+    ) -> Result<Admitted, Refusal> {
         let servers = self.servers().await?;
         let unknown = || Error::invalid(format!("no server has the tool {}", quoted(name)));
         let (server, tool) = self.split(&servers, name).ok_or_else(unknown)?;
         mcp::check_tool_name(tool).map_err(Error::from)?;
         detail["server"] = json!(server);
         detail["tool"] = json!(tool);
-        let server = self.server(server).await?;
-        let decision = self.decide(&server, tool, detail).await?;
-        if decision.action == Action::Ask {
-            let rule = decision.rule.clone().unwrap_or_default();
-            self.hold(rule, &server, tool, arguments, detail).await?;
-            let later = self.decide(&server, tool, detail).await?;
-            let is_covered = later.action == Action::Allow || later.rule == decision.rule;
-            if !is_covered || self.server(&server.name).await?.id != server.id {
-                let message = "its rule or its server was changed while it waited; call again";
-                return Err(Error::new(ErrorKind::Denied, message).into());
-            }
-        }
-        Ok((server, tool.to_owned()))
-    }
-
-    /// Passes on a decision that allows or asks.
-    async fn decide(
-        &self,
-        server: &Server,
-        tool: &str,
-        detail: &mut Value,
-    ) -> Result<Decision, Error> {
-        let policy = self.scheduler.team_policy(self.sandbox.team).await?;
-        let decision = policy.decide_tool(&server.name, tool);
+        let (server, tool) = (self.server(server).await?, tool.to_owned());
+        let decision = self.decide(&server, &tool).await?;
         if let Some(rule) = &decision.rule {
             detail["rule"] = json!(rule);
         }
-        match decision.action {
-            Action::Deny => Err(Error::new(ErrorKind::Denied, decision.reason)),
-            Action::Allow | Action::Ask => Ok(decision),
+        let admitted = Admitted {
+            server,
+            tool,
+            decision,
+        };
+        match admitted.decision.action {
+            Action::Allow => {}
+            Action::Deny => return Err(denial(admitted.decision).into()),
+            Action::Ask => {
+                self.hold(&admitted, arguments, detail).await?;
+                self.confirm(&admitted).await?;
+            }
+        }
+        Ok(admitted)
+    }
+
+    async fn decide(&self, server: &Server, tool: &str) -> Result<Decision, Error> {
+        let policy = self.scheduler.team_policy(self.sandbox.team).await?;
+        Ok(policy.decide_tool(&server.name, tool))
+    }
+
+    /// After a wait, in which the rules may have changed.
+    async fn confirm(&self, admitted: &Admitted) -> Result<(), Error> {
+        let now = self.decide(&admitted.server, &admitted.tool).await?;
+        match now.action {
+            Action::Deny => Err(denial(now)),
+            Action::Ask if now.rule != admitted.decision.rule => {
+                let message = "its rule was changed while it waited; call again";
+                Err(Error::new(ErrorKind::Denied, message))
+            }
+            Action::Allow | Action::Ask => Ok(()),
         }
     }
 
     async fn hold(
         &self,
-        rule: String,
-        server: &Server,
-        tool: &str,
+        admitted: &Admitted,
         arguments: &Value,
         detail: &mut Value,
     ) -> Result<(), Refusal> {
         let shown = format!("{arguments:#}");
         let what = "it needs approval, and the text of its arguments";
         limits::check_text(what, &shown, MAX_HELD_ARGUMENT_BYTES).map_err(Error::from)?;
-        let request = HeldRequest::of_tool_call(rule, &server.name, tool, shown);
+        let rule = admitted.decision.rule.clone().unwrap_or_default();
+        let request = HeldRequest::of_tool_call(rule, &admitted.server.name, &admitted.tool, shown);
         let answer = self
             .scheduler
             .ask_about(self.sandbox.clone(), request)
@@ -289,37 +300,39 @@ impl Client {
 
     async fn send(
         &self,
-        server: Server,
-        tool: String,
+        admitted: Admitted,
         arguments: Value,
         detail: Value,
     ) -> Result<Answer, Error> {
+        let (server, tool) = (&admitted.server.name, &admitted.tool);
+        let result = json!({ "call": detail["call"], "server": server, "tool": tool });
+        let mut params = json!({ "name": tool });
+        params["arguments"] = arguments;
         let client = self.clone();
-        let sending = |scheduler: Scheduler, hung_up| async move {
-            let mut result = json!({ "call": detail["call"], "server": server.name, "tool": tool });
-            client.record("mcp.call", "allowed", detail).await?;
-            let began = Instant::now();
-            let params = json!({ "name": tool, "arguments": arguments });
-            let answer = match Link::of_sandbox(&scheduler, &client.sandbox, &server).await {
-                Ok(mut link) => link.ask("tools/call", &params, &hung_up).await,
-                Err(error) => Err(error),
-            };
-            result["milliseconds"] = json!(began.elapsed().as_millis());
-            match &answer {
-                Ok(answer) => result["bytes"] = json!(answer.json().len()),
-                Err(error) => {
-                    result["reason"] = json!(start_of(&error.message, RECORDED_REASON_BYTES))
-                }
-            }
-            let has_worked = answer.as_ref().is_ok_and(|answer| !answer.is_failure());
-            let outcome = if has_worked { "ok" } else { "failed" };
-            // The tool has already run, so there is nothing left to refuse.
-            client.record("mcp.result", outcome, result).await.ok();
-            answer
-        };
-        self.scheduler
-            .mcp_exchange(self.sandbox.team, sending)
-            .await
+        let sending = self
+            .scheduler
+            .mcp_exchange(self.sandbox.team, |_, hung_up| async move {
+                client.record("mcp.call", "allowed", detail).await?;
+                let began = Instant::now();
+                let answer = client.deliver(&admitted, &params, &hung_up).await;
+                let (outcome, result) = conclude(result, began, &answer);
+                // The tool has already run, so there is nothing left to refuse.
+                client.record("mcp.result", outcome, result).await.ok();
+                answer
+            });
+        sending.await
+    }
+
+    async fn deliver(
+        &self,
+        admitted: &Admitted,
+        params: &Value,
+        hung_up: &CancellationToken,
+    ) -> Result<Answer, Error> {
+        let link = Link::of_sandbox(&self.scheduler, &self.sandbox, &admitted.server, hung_up);
+        let mut link = link.await?;
+        self.confirm(admitted).await?;
+        link.ask("tools/call", params, hung_up).await
     }
 
     async fn record(&self, kind: &str, outcome: &str, detail: Value) -> Result<(), Error> {
@@ -331,6 +344,20 @@ impl Client {
             .record(self.sandbox.team, &event)
             .await?)
     }
+}
+
+fn denial(decision: Decision) -> Error {
+    Error::new(ErrorKind::Denied, decision.reason)
+}
+
+fn parse_params(params: Option<Box<RawValue>>) -> Result<Value, Error> {
+    let json = params.as_deref().map_or("null", RawValue::get);
+    if rpc::count_values(json) > MAX_VALUES {
+        return Err(Error::invalid(format!(
+            "a request may hold {MAX_VALUES} values"
+        )));
+    }
+    serde_json::from_str(json).map_err(|error| Error::invalid(error.to_string()))
 }
 
 /// As a result and not as an error of the protocol, so that the model reads it.

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::remote::Connection;
-use super::rpc::{Answer, Request, VERSIONS, notification};
+use super::rpc::{Answer, MAX_VALUES, Request, VERSIONS, count_values, notification};
 use super::stdio::Process;
 use super::{failure, start_of};
 use crate::turns::Turn;
@@ -67,13 +67,20 @@ impl Link {
         scheduler: &Scheduler,
         caller: &Sandbox,
         server: &Server,
+        hung_up: &CancellationToken,
     ) -> Result<Self, Error> {
-        let turn = scheduler.mcp_turn(server.id, Some(&caller.id)).await?;
+        let turn = hung_up.run_until_cancelled(scheduler.mcp_turn(server.id, Some(&caller.id)));
+        let turn = turn.await.ok_or_else(given_up)??;
+        if scheduler.find_server(caller.team, &server.name).await?.id != server.id {
+            return Err(failure("was replaced while the call waited; call again"));
+        }
         let mut session = scheduler.store().mcp_session(&caller.id, server.id).await?;
         let wire = match &server.transport {
             Transport::Remote(remote) => {
                 let connection = Connection::open(scheduler, caller.team, server, remote);
-                Wire::Remote(Box::new(connection.await?))
+                let mut connection = connection.await?;
+                connection.record_secrets(&caller.id).await?;
+                Wire::Remote(Box::new(connection))
             }
             Transport::Stdio(program) => {
                 let home = match program.in_caller {
@@ -186,7 +193,7 @@ impl Link {
         };
         let error = tokio::select! {
             biased;
-            () = hung_up.cancelled() => Error::new(ErrorKind::Conflict, "its client gave it up"),
+            () = hung_up.cancelled() => given_up(),
             () = sleep(SERVER_WAIT) => late("answer"),
             answer = asking => return answer,
         };
@@ -198,11 +205,13 @@ impl Link {
 
     /// Leaves out those whose names no rule could tell apart.
     pub async fn tools(&mut self, hung_up: &CancellationToken) -> Result<Vec<Tool>, Error> {
-        let (mut tools, mut bytes, mut params) = (Vec::<Tool>::new(), 0, json!({}));
+        let (mut tools, mut params) = (Vec::<Tool>::new(), json!({}));
+        let (mut bytes, mut values) = (0, 0);
         for _ in 0..MAX_LIST_PAGES {
             let answer = self.ask("tools/list", &params, hung_up).await?;
             bytes += answer.json().len();
-            if bytes > MAX_LIST_BYTES {
+            values += count_values(answer.json());
+            if bytes > MAX_LIST_BYTES || values > MAX_VALUES {
                 break;
             }
             let page: ToolPage = read(&answer, "tools/list")?;
@@ -217,7 +226,7 @@ impl Link {
             params = json!({ "cursor": cursor });
         }
         Err(failure(format!(
-            "lists over {} MiB or {MAX_LIST_PAGES} pages of tools",
+            "lists over {} MiB, {MAX_VALUES} values or {MAX_LIST_PAGES} pages of tools",
             MAX_LIST_BYTES >> 20
         )))
     }
@@ -260,5 +269,9 @@ fn late(verb: &str) -> Error {
 }
 
 fn forgetful() -> Error {
-    failure("forgets its sessions at once")
+    failure("refuses the request, also in a new session")
+}
+
+fn given_up() -> Error {
+    Error::new(ErrorKind::Conflict, "its client gave it up")
 }

@@ -8,6 +8,7 @@ mod homes;
 pub(crate) mod lines;
 mod link;
 pub(crate) mod oauth;
+mod record;
 mod registry;
 mod remote;
 pub(crate) mod rpc;

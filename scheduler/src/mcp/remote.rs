@@ -1,15 +1,17 @@
 //! A server elsewhere, spoken to by streamable HTTP. Its credentials are added here, and taken out
 //! of what it answers.
 
-use berth_model::TeamId;
+use berth_model::audit::Event;
 use berth_model::limits::quoted;
 use berth_model::mcp::{Remote, Server};
 use berth_model::policy::{Action, Endpoint, HeaderTemplate, HostPattern, NetworkRequest, Piece};
+use berth_model::{SandboxId, TeamId};
 use berth_store::{McpSession, Place};
 use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde_json::value::RawValue;
 
+use super::homes::actor_of;
 use super::lines::{Events, check_size};
 use super::rpc::{Answer, Heard, Request};
 use super::{Broker, failure};
@@ -30,6 +32,8 @@ pub struct Connection {
     token: Option<String>,
     /// Every credential that it has been sent.
     credentials: Vec<String>,
+    /// The names of the secrets in its headers, until their use is recorded.
+    secrets: Vec<String>,
 }
 
 impl Connection {
@@ -48,6 +52,7 @@ impl Connection {
             headers: HeaderMap::new(),
             token: None,
             credentials: Vec::new(),
+            secrets: Vec::new(),
         };
         for (name, value) in &remote.headers {
             connection.set_header(name, value).await?;
@@ -64,6 +69,7 @@ impl Connection {
             match piece {
                 Piece::Text(part) => text.push_str(part),
                 Piece::Secret(secret) => {
+                    self.secrets.push(secret.clone());
                     let value = self.scheduler.secret_for(self.team, secret, &self.url);
                     let value = value.await?;
                     text.push_str(&value);
@@ -77,6 +83,17 @@ impl Connection {
         let mut value = HeaderValue::try_from(text).map_err(|_| invalid())?;
         value.set_sensitive(true);
         self.headers.insert(name, value);
+        Ok(())
+    }
+
+    pub async fn record_secrets(&mut self, caller: &SandboxId) -> Result<(), Error> {
+        let (host, port) = (self.url.host_str(), self.url.port_or_known_default());
+        for secret in std::mem::take(&mut self.secrets) {
+            let detail = serde_json::json!({ "secret": secret, "host": host, "port": port });
+            let event = Event::new("secret.use", &actor_of(&self.server), detail);
+            let event = event.of_sandbox(caller).with_outcome("allowed");
+            self.scheduler.store().record(self.team, &event).await?;
+        }
         Ok(())
     }
 
@@ -105,7 +122,8 @@ impl Connection {
         request: &Request,
     ) -> Result<Option<Answer>, Error> {
         let response = self.post(session, &request.json).await?;
-        if response.status() == StatusCode::NOT_FOUND && session.remote_id.is_some() {
+        // The protocol says 404, but many servers say 400.
+        if matches!(response.status().as_u16(), 400 | 404) && session.remote_id.is_some() {
             return Ok(None);
         }
         self.check_status(response.status())?;

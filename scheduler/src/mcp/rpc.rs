@@ -11,6 +11,23 @@ pub const INVALID_REQUEST: i32 = -32600;
 pub const METHOD_NOT_FOUND: i32 = -32601;
 pub const SERVER_ERROR: i32 = -32000;
 
+/// In JSON that is parsed, where three bytes of text can take hundreds of memory.
+pub const MAX_VALUES: usize = 20_000;
+
+/// About how many values this JSON holds, without parsing it.
+pub fn count_values(json: &str) -> usize {
+    let (mut count, mut in_text, mut bytes) = (0, false, json.bytes());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_text = !in_text,
+            b',' | b'[' | b'{' if !in_text => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
 /// What a response holds beside its ID.
 #[derive(Debug)]
 pub enum Answer {
@@ -139,6 +156,11 @@ pub fn implementation() -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn text_neither_counts_as_values_nor_hides_them() {
+        assert_eq!(count_values(r#"["a,[{\",", "\\", {"b": 1}]"#), 4);
+    }
 
     #[test]
     fn only_the_awaited_answer_is_taken_and_a_server_cannot_ask_for_a_model() {

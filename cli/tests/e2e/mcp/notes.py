@@ -18,6 +18,8 @@ def call(name: str, arguments: dict[str, Any]) -> str:
     if name == "seen":
         return json.dumps(seen)
     seen.append([name, arguments])
+    if name == "hang":
+        os.makedirs("/tmp/hanging", exist_ok=True)
     if name == "die":
         sys.exit("out of paper")
     if name == "shell":

@@ -206,6 +206,8 @@ async fn a_remote_server_gets_a_secret_or_a_renewed_token_and_the_sandbox_sees_n
     let masked = |credential: &str| Ok(format!("Bearer {}", "*".repeat(credential.len())));
 
     assert_eq!(echo("keyed").await, masked(KEY));
+    let uses = super::trail(&server, &agent, "secret.use").await;
+    assert_eq!(uses[0].detail["secret"], "key");
     assert_refused(echo("granted").await, "berth mcp auth granted");
     authorize_by_command(&server, "granted").await;
     assert_eq!(echo("granted").await, masked("access-token-1"));

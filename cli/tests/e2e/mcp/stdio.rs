@@ -214,11 +214,37 @@ async fn a_server_that_floods_hangs_or_dies_fails_one_call_and_serves_the_next()
     futures::future::try_join_all(together).await.unwrap();
 
     let hang = r#"{"id":1,"method":"tools/call","params":{"name":"hang"}}"#;
-    post(&agent, "wild", hang, &["--max-time", "2"]).await;
+    let give_up = async {
+        let hangs = async || (run(&agent, "ls /tmp").await.contains("hanging")).then_some(());
+        eventually("the call to reach its server", hangs).await;
+        let cancel = r#"{"method":"notifications/cancelled","params":{"requestId":1}}"#;
+        post(&agent, "wild", cancel, &[]).await;
+    };
+    tokio::join!(post(&agent, "wild", hang, &[]), give_up);
     let calls = seen(&agent, "wild").await;
     assert_eq!(
         calls.as_array().unwrap().last(),
         Some(&json!(["cancelled", {}]))
+    );
+
+    wild(
+        "note",
+        json!({ "_": "a".repeat(20_000), "path": "/padded" }),
+    )
+    .await
+    .unwrap();
+    let recorded = trail(server, &agent, "mcp.call").await.pop().unwrap();
+    assert!(
+        recorded.detail["arguments"]
+            .as_str()
+            .unwrap()
+            .contains("/padded")
+    );
+    let dense = json!({ "name": "note", "arguments": { "a": vec![0; 20_000] } });
+    let refusal = request(&agent, "wild", "tools/call", dense).await;
+    assert_eq!(
+        refusal["error"]["message"],
+        "a request may hold 20000 values"
     );
 
     assert_refused(
@@ -293,6 +319,9 @@ async fn a_server_is_checked_when_it_is_added_and_inspected_without_a_caller() {
 
     let add = ["mcp", "add", "missing", "--", "no-such-program"];
     server.cli(&add).ok().await;
+    let agent = sandbox_with(server, &["inspected", "missing"]).await;
+    assert_eq!(tool_names(&agent, "").await[0], "inspected-note");
+    agent.kill().await.unwrap();
     let failure = server.cli(&["mcp", "inspect", "missing"]).fails().await;
     assert!(failure.contains("no-such-program"), "{failure}");
 }

@@ -13,7 +13,7 @@ use berth_model::audit::{Event, SYSTEM};
 use berth_model::limits::{self, quoted};
 use berth_model::mcp::{Server, Transport};
 use berth_model::{Caller, Permission, TeamId, secret};
-use berth_store::Place;
+use berth_store::{Place, TeamFilter};
 use chrono::{DateTime, TimeDelta, Utc};
 use reqwest::Url;
 use serde::de::DeserializeOwned;
@@ -198,6 +198,9 @@ impl Scheduler {
         refused: Option<String>,
     ) -> Result<String, Error> {
         let grant = self.grant(team, server).await?;
+        if !self.granter_remains(team, server).await? {
+            return Err(lapsed(server));
+        }
         if grant.is_usable(refused.as_deref()) {
             return Ok(grant.tokens.access_token);
         }
@@ -212,6 +215,23 @@ impl Scheduler {
             Ok(grant.tokens.access_token)
         })
         .await
+    }
+
+    /// A team must not go on acting as a person who has left it.
+    async fn granter_remains(&self, team: TeamId, server: &Server) -> Result<bool, Error> {
+        let actor = server.authorized_by.as_deref().unwrap_or_default();
+        let (person, team) = (actor.trim_start_matches("person:"), team.to_string());
+        let filter = TeamFilter {
+            person: Some(person),
+            only_theirs: true,
+            named: Some(team.as_str()),
+            after: "",
+        };
+        if !self.store().teams(filter, 1).await?.is_empty() {
+            return Ok(true);
+        }
+        let operators = self.store().operators("", u32::MAX).await?;
+        Ok(operators.iter().any(|operator| operator.name == person))
     }
 
     async fn renew(&self, team: TeamId, server: &Server, grant: &mut Grant) -> Result<(), Error> {
