@@ -3,6 +3,7 @@
 mod approvals;
 pub(crate) mod audit;
 mod changes;
+mod download;
 mod exec;
 mod extract;
 mod files;

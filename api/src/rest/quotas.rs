@@ -1,22 +1,19 @@
 //! What a team may use, and what it has used.
 
-use axum::body::Body;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use berth_model::Caller;
 use berth_model::quota::{self, Step, UsageFilter};
 use berth_scheduler::{PageRequest, Scheduler};
 use chrono::{DateTime, SecondsFormat, Utc};
-use futures::{StreamExt, TryStreamExt, stream};
-use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::Page;
 use super::audit::csv_cell;
 use super::extract::{Auth, Json, Query};
+use super::{Page, download};
 use crate::public::{Api, Result};
 
 const CSV_HEADING: &str =
@@ -205,24 +202,16 @@ async fn export_usage(
     Query(query): Query<UsageQuery>,
 ) -> Result<Response> {
     let (filter, first) = query.split();
-    let pages = stream::try_unfold(Some(first), move |page| {
+    let read = move |page| {
         let (scheduler, caller) = (scheduler.clone(), caller.clone());
         async move {
-            let Some(page) = page else {
-                return Ok::<_, berth_scheduler::Error>(None);
-            };
             let found = scheduler.usage(&caller, filter, page).await?;
             let next = found.next.map(|token| PageRequest {
                 limit: None,
                 token: Some(token),
             });
-            let text: String = found.items.iter().map(csv_line).collect();
-            Ok(Some((text, next)))
+            Ok((found.items.iter().map(csv_line).collect(), next))
         }
-    });
-    // Read ahead, so that a refusal gets a status and not a broken body.
-    let mut pages = Box::pin(pages);
-    let first = CSV_HEADING.to_owned() + &pages.try_next().await?.unwrap_or_default();
-    let body = Body::from_stream(stream::iter([Ok(first)]).chain(pages));
-    Ok(([(CONTENT_TYPE, "text/csv")], body).into_response())
+    };
+    download::in_pages("text/csv", CSV_HEADING, first, read).await
 }

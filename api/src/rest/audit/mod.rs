@@ -4,14 +4,11 @@ mod export;
 
 use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use berth_model::audit::{Filter, Row};
 use berth_scheduler::{MAX_AUDIT_ROWS, Scheduler};
 use chrono::{DateTime, Utc};
-use futures::{StreamExt, TryStreamExt, stream};
-use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -20,8 +17,8 @@ use utoipa_axum::routes;
 
 use self::export::Format;
 pub(crate) use self::export::cell as csv_cell;
-use super::Page;
 use super::extract::{Auth, Json, Query};
+use super::{Page, download};
 use crate::public::{Api, Result};
 
 const DEFAULT_ROWS: u32 = 100;
@@ -151,29 +148,25 @@ async fn export_audit(
     Query(query): Query<AuditQuery>,
 ) -> Result<Response> {
     let format = query.format;
-    let pages = stream::try_unfold(Some(query.filter()), move |filter| {
+    let read = move |mut filter: Filter| {
         let (scheduler, caller) = (scheduler.clone(), caller.clone());
         async move {
-            let Some(mut filter) = filter else {
-                return Ok::<_, berth_scheduler::Error>(None);
-            };
             let rows = scheduler
                 .audit(&caller, filter.clone(), MAX_AUDIT_ROWS, Duration::ZERO)
                 .await?;
             let next = next_cursor(&rows, MAX_AUDIT_ROWS);
             continue_from(&mut filter, next);
-            let text: String = rows
-                .into_iter()
-                .map(|row| format.line(&row.into()))
-                .collect();
-            Ok(Some((text, next.map(|_| filter))))
+            let lines = rows.into_iter().map(|row| format.line(&row.into()));
+            Ok((lines.collect(), next.map(|_| filter)))
         }
-    });
-    // Read ahead, so that a bad filter gets a status and not a broken body.
-    let mut pages = Box::pin(pages);
-    let first = format.heading().to_owned() + &pages.try_next().await?.unwrap_or_default();
-    let body = Body::from_stream(stream::iter([Ok(first)]).chain(pages));
-    Ok(([(CONTENT_TYPE, format.content_type())], body).into_response())
+    };
+    download::in_pages(
+        format.content_type(),
+        format.heading(),
+        query.filter(),
+        read,
+    )
+    .await
 }
 
 #[derive(Serialize, ToSchema)]
