@@ -103,7 +103,8 @@ impl Scheduler {
 
     /// Uses up a link's code, and gives the console's cookie.
     pub async fn start_session(&self, code: &str) -> Result<Credential, Error> {
-        self.exchange_code(code, None, CredentialKind::Session).await
+        self.exchange_code(code, None, CredentialKind::Session)
+            .await
     }
 
     /// Uses up a code, and gives a bearer token. One from the provider's sign-in needs `verifier`.

@@ -2,7 +2,8 @@
 
 mod body;
 mod exchange;
-pub(super) mod headers;
+pub(super) mod gather;
+mod headers;
 mod hold;
 pub mod mcp;
 mod upstream;
@@ -152,14 +153,15 @@ impl Session {
             let session = session.clone();
             async move { Ok::<_, Infallible>(exchange::answer(&session, request).await) }
         });
-        let guest = TokioIo::new(guest);
         let served = if self.is_http2 {
-            http2::Builder::new(self.connection.scope.clone())
+            let (guest, sending) = gather::gather(guest);
+            let serving = http2::Builder::new(self.connection.scope.clone())
                 .auto_date_header(false)
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_header_list_size(MAX_HEAD_BYTES)
-                .serve_connection(guest, service)
-                .await
+                .serve_connection(TokioIo::new(guest), service);
+            // A failure to send also fails the next read or write.
+            tokio::join!(serving, sending).0
         } else {
             http1::Builder::new()
                 .auto_date_header(false)
@@ -167,7 +169,7 @@ impl Session {
                 .half_close(true)
                 .timer(TokioTimer::new())
                 .header_read_timeout(HEAD_WAIT)
-                .serve_connection(guest, service)
+                .serve_connection(TokioIo::new(guest), service)
                 .with_upgrades()
                 .await
         };
