@@ -44,7 +44,7 @@ struct BuiltIn {
     needs_firecracker: Option<&'static str>,
 }
 
-const BUILT_INS: [BuiltIn; 3] = [
+const BUILT_INS: [BuiltIn; 4] = [
     BuiltIn {
         name: "code-interpreter-v1",
         files: files_of::<CodeInterpreter>,
