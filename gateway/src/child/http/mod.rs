@@ -3,7 +3,7 @@
 mod body;
 mod exchange;
 pub(super) mod gather;
-mod headers;
+pub mod headers;
 mod hold;
 pub mod mcp;
 mod upstream;
