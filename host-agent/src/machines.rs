@@ -125,7 +125,9 @@ impl Machines {
         changes: Option<&Path>,
         binds: &[Bind],
     ) -> Result<Instance, MachineError> {
-        let spec = self.record(&root, resources, binds, Priority::Normal)?;
+        let spec = self
+            .record(&root, resources, binds, Priority::Normal)
+            .await?;
         let boot = async {
             let machine = self.driver.boot(&spec, Priority::Normal).await?;
             let mut instance = self
@@ -161,7 +163,7 @@ impl Machines {
         priority: Priority,
         binds: &[Bind],
     ) -> Result<Instance, MachineError> {
-        let spec = self.record(&root, resources, binds, priority)?;
+        let spec = self.record(&root, resources, binds, priority).await?;
         let restore = async {
             let machine = self.driver.restore(&spec, checkpoint, priority).await?;
             self.reach(&spec, root, machine, key).await
@@ -198,13 +200,13 @@ impl Machines {
         self.tasks.spawn(async move { machines.remove(&id).await });
     }
 
-    fn record(
+    async fn record(
         &self,
         root: &Root,
         resources: Resources,
         binds: &[Bind],
         priority: Priority,
-    ) -> io::Result<MachineSpec> {
+    ) -> Result<MachineSpec, MachineError> {
         let record = MachineRecord {
             isolation: self.driver.isolation(),
             root: root.id,
@@ -216,7 +218,13 @@ impl Machines {
                 resources,
             },
         };
-        self.records.save_machine(&record)?;
+        // The ID may be a spare's, which would otherwise wait for its start for ever.
+        let save = async {
+            self.records
+                .save_machine(&record)
+                .map_err(MachineError::Disk)
+        };
+        self.or_remove(&record.spec.id, save).await?;
         Ok(record.spec)
     }
 
