@@ -20,7 +20,7 @@ for target in "${targets[@]}"; do
   if BERTH_FUZZ_TARGET=$target unshare --net "$fuzzer" "$work/corpus" "fuzz/seeds/$target" \
     -max_total_time="$SECONDS_EACH" -timeout=$MAX_INPUT_SECONDS -max_len=$MAX_INPUT_BYTES \
     -rss_limit_mb=$MAX_MEMORY_MIB -seed="${FUZZ_SEED:-0}" -artifact_prefix="$work/" \
-    -print_funcs=0 &>"$work/log"; then
+    -use_value_profile=1 -print_funcs=0 &>"$work/log"; then
     read -r runs first last < <(awk '$2 == "INITED" { first = $4 }
       $2 == "DONE" { print substr($1, 2), first, $4 }' "$work/log")
     printf '%-18s %9d inputs, %5d edges from %5d\n' "$target" "$runs" "$last" "$first"
