@@ -18,6 +18,8 @@ use crate::e2b::E2b;
 /// The first start on a machine builds the `base` template.
 const START_WAIT: Duration = Duration::from_secs(20 * 60);
 const REFILL_WAIT: Duration = Duration::from_secs(120);
+/// Where in its data the host agent keeps a record of each machine.
+const RECORDS: &str = "host/machines";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 static ISOLATION_SEEN: OnceLock<Isolation> = OnceLock::new();
@@ -114,7 +116,7 @@ impl Server {
     /// Only while no machine is being made or removed.
     pub fn machines(&self) -> Result<Vec<HostedMachine>> {
         let mut machines = Vec::new();
-        for entry in fs::read_dir(self.data_dir().join("host/machines"))? {
+        for entry in fs::read_dir(self.data_dir().join(RECORDS))? {
             let path = entry?.path();
             if path.extension().is_none_or(|kind| kind != "machine-v1") {
                 continue;
@@ -140,6 +142,19 @@ impl Server {
     pub async fn started_from(&self, sandbox: &str) -> Result<String> {
         let sandbox = self.client.get(sandbox).await?;
         Ok(sandbox.info().started_from.clone().unwrap_or_default())
+    }
+
+    /// A kill is answered before its machine has been removed.
+    pub async fn machines_are_gone(&self) -> Result<()> {
+        let deadline = Instant::now() + REFILL_WAIT;
+        while fs::read_dir(self.data_dir().join(RECORDS))?
+            .next()
+            .is_some()
+        {
+            ensure!(Instant::now() < deadline, "machines were not removed");
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Ok(())
     }
 
     pub async fn pools_are_full(&self) -> Result<()> {

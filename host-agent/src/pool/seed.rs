@@ -71,11 +71,8 @@ impl Seed {
         let mut instance = self.restore(machines, Priority::Background).await?;
         let id = instance.spec.id.clone();
         let prepare = async {
-            touch_working_set(&instance).await?;
             if template == Template::Base {
                 rehearse_claim(&mut instance).await?;
-                // This time as the user whom commands run as.
-                touch_working_set(&instance).await?;
             }
             touch_working_set(&instance).await?;
             instance.machine.freeze().await?;
@@ -86,8 +83,8 @@ impl Seed {
     }
 }
 
-/// Takes the page faults of a claim ahead of the real one. Only for `base`: the programs of another
-/// template would see the name and the missing variables.
+/// Takes the page faults of a claim ahead of the real one, and names the user whose shell to warm.
+/// Only for `base`: the programs of another template would see the name and the missing variables.
 async fn rehearse_claim(instance: &mut Instance) -> Result<(), MachineError> {
     let claim = Claim {
         hostname: "pooled".into(),

@@ -17,7 +17,7 @@ use crate::{Options, subject};
 
 const SIZE: usize = 20;
 const ROUNDS: usize = 3;
-/// For the last burst's machines and namespaces to be cleared away.
+/// For the kernel to free the last burst's namespaces and cgroups.
 const SETTLE: Duration = Duration::from_millis(1500);
 
 /// When each member of each burst printed.
@@ -56,7 +56,8 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         let (mut ours, mut theirs) = (Bursts::default(), Bursts::default());
         for _ in 0..ROUNDS {
             ours.0.push(create_all(e2b).await?);
-            if let Some((seed, runtime)) = &bare {
+            if let Some((server, (seed, runtime))) = server.zip(bare.as_ref()) {
+                server.machines_are_gone().await?;
                 theirs.0.push(restore_all(runtime, seed).await?);
             }
         }

@@ -1,7 +1,8 @@
 //! Create and first output from a warm pool, against the same command in a running sandbox.
 //!
 //! Each create sets off a refill and is followed by a kill. The baseline runs late in each interval,
-//! when those are over, so that they do not pad it.
+//! when those should be over, and also beforehand with no creates at all. The lower one counts, so
+//! that a slow refill cannot pad it.
 
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use crate::server::Server;
 use crate::{Options, subject};
 
 const BASELINE_SHIFT: f64 = 0.85;
+const UNDISTURBED_PER_INTERVAL: u32 = 7;
 
 /// One create and its first command, timed from when the create was due.
 pub struct Turn {
@@ -88,30 +90,31 @@ async fn compare(
         true => options.samples,
         false => options.few_samples(),
     };
-    let schedule = Schedule::every(options.interval(), count);
     let create = async |due| Turn::take((e2b, server), &e2b.template, probe, due).await;
     let command = async |due: Instant| Ok(e2b.probe(running, probe).await?.first_output - due);
-    let (turns, alone) = tokio::try_join!(
+    let undisturbed = Schedule::every(options.interval() / UNDISTURBED_PER_INTERVAL, count);
+    let undisturbed = Latencies::of(undisturbed.run(&command).await?)?;
+    let schedule = Schedule::every(options.interval(), count);
+    let (turns, between) = tokio::try_join!(
         schedule.run(create),
         schedule.shifted(BASELINE_SHIFT).run(command),
     )?;
 
-    let alone = Latencies::of(alone)?;
+    let between = Latencies::of(between)?;
+    let median_ms = between.median_ms().min(undisturbed.median_ms());
+    let p99_ms = between.p99_ms().min(undisturbed.p99_ms());
     let created = Latencies::of(turns.iter().map(|turn| turn.created))?;
     let both = Latencies::of(turns.iter().map(|turn| turn.first_output))?;
     let ratio = |name, value, bound| {
         Figure::new(probe.name(name), value, "x").with_target_if(probe.at_most(bound))
     };
     let mut figures = vec![
-        Figure::latency(probe.name("in a running sandbox"), &alone),
+        Figure::latency(probe.name("in a running sandbox"), &undisturbed),
+        Figure::latency(probe.name("the same, between creates"), &between),
         Figure::latency(probe.name("the create alone"), &created),
         Figure::latency(probe.name("create and first output"), &both),
-        ratio(
-            "ratio of medians",
-            both.median_ms() / alone.median_ms(),
-            1.5,
-        ),
-        ratio("ratio of p99s", both.p99_ms() / alone.p99_ms(), 3.0),
+        ratio("ratio of medians", both.median_ms() / median_ms, 1.5),
+        ratio("ratio of p99s", both.p99_ms() / p99_ms, 3.0),
     ];
     if server.is_some() {
         let missed = |turn: &&Turn| turn.started_from.as_deref() != Some("pool");
