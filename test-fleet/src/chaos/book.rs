@@ -53,7 +53,7 @@ pub struct Book {
     pub acknowledged: Vec<Action>,
     /// Codes and messages.
     pub refused: Vec<(String, String)>,
-    /// Why running sandboxes ended, which a fault may rightly cause.
+    /// The running sandboxes that were lost with a silent host, as a fault may rightly cause.
     pub ended: Vec<String>,
     findings: Vec<(Check, String)>,
 }

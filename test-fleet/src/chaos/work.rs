@@ -22,6 +22,7 @@ const CALL_WAIT: Duration = Duration::from_secs(60);
 const WARM_UP_WAIT: Duration = Duration::from_secs(600);
 const LONGEST_REST_MS: u64 = 400;
 const OWNER_LABEL: &str = "worker";
+const LOST_WITH_HOST: &str = "its lease ran out";
 const SHOW_MARKS: &str = "cat mark-* /dev/shm/mark-* 2> /dev/null; true";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,7 +80,16 @@ impl Worker {
         use Action::{Command, Create, Fork, Pause, Resume, Snapshot, Write};
         let give_up = Instant::now() + WARM_UP_WAIT;
         for action in [Create, Command, Snapshot, Fork, Pause, Resume, Write, Pause] {
-            while !self.attempt(self.feasible(action, 0), 0).await {
+            loop {
+                // After a failure a resume comes first, which does not stand in for the action.
+                let next = match self.book.sandboxes.first() {
+                    None => Create,
+                    Some(held) if held.needs_resume => Resume,
+                    Some(_) => action,
+                };
+                if self.attempt_within(WARM_UP_WAIT, next, 0).await && next == action {
+                    break;
+                }
                 let last = self.book.refused.last();
                 ensure!(Instant::now() < give_up, "{action:?} fails: {last:?}");
                 sleep(POLL_INTERVAL).await;
@@ -150,7 +160,11 @@ impl Worker {
 
     /// Gives whether it was acknowledged.
     async fn attempt(&mut self, action: Action, index: usize) -> bool {
-        let outcome = timeout(CALL_WAIT, self.act(action, index)).await;
+        self.attempt_within(CALL_WAIT, action, index).await
+    }
+
+    async fn attempt_within(&mut self, wait: Duration, action: Action, index: usize) -> bool {
+        let outcome = timeout(wait, self.act(action, index)).await;
         let (code, message) = match outcome {
             Ok(Ok(())) => {
                 self.book.acknowledged.push(action);
@@ -280,11 +294,10 @@ impl Worker {
             Ok(sandbox) => sandbox,
             Err(end) if end.is_not_found() => {
                 let held = self.book.sandboxes.remove(index);
-                match held.is_paused && !held.may_wake {
-                    true => {
-                        (self.book).add_finding(Check::Snapshots, format!("while paused, {end}"))
-                    }
-                    false => self.book.ended.push(end.to_string()),
+                let (reason, may_have_run) = (end.to_string(), !held.is_paused || held.may_wake);
+                match may_have_run && reason.contains(LOST_WITH_HOST) {
+                    true => self.book.ended.push(reason),
+                    false => self.book.add_finding(Check::Snapshots, reason),
                 }
                 return Err(end);
             }
