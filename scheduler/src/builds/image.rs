@@ -81,21 +81,27 @@ impl Builder<'_> {
         material: Material,
         key: &Key,
     ) -> Result<SnapshotId, Error> {
+        let write = |id| self.write_image(id, host, material);
+        let making = (self.scheduler).new_snapshot(self.caller.team, MAX_BUILD_TIME, write);
+        let id = making.await?;
+        self.cache(key, id).await?;
+        Ok(id)
+    }
+
+    async fn write_image(
+        &self,
+        id: SnapshotId,
+        host: HostId,
+        material: Material,
+    ) -> Result<SnapshotId, Error> {
         let (store, team) = (self.scheduler.store(), self.caller.team);
-        let id = self.scheduler.begin_snapshot(team, MAX_BUILD_TIME).await?;
         store.assign_snapshot(id, host).await?;
         let request = MakeImageRequest {
             material: Some(material),
             team: team.to_string(),
             snapshot: id.to_string(),
         };
-        let bytes_stored = match self.follow_pull(host, request).await {
-            Ok(bytes) => bytes,
-            Err(error) => {
-                self.scheduler.release(team, id).await;
-                return Err(error);
-            }
-        };
+        let bytes_stored = self.follow_pull(host, request).await?;
         let written = Written {
             bytes_stored,
             ..Written::default()
@@ -103,7 +109,6 @@ impl Builder<'_> {
         if !store.commit_snapshot(id, written).await? {
             return Err(interrupted());
         }
-        self.cache(key, id).await?;
         Ok(id)
     }
 

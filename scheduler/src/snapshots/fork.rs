@@ -47,10 +47,11 @@ impl Scheduler {
             let detail =
                 json!({ "snapshot": taken.id, "count": count, "bytes_stored": taken.bytes_stored });
             let event = audit::Event::new("sandbox.fork", &caller.actor, detail);
-            scheduler
-                .store()
-                .record(source.team, &event.of_sandbox(&source.id))
-                .await?;
+            let event = event.of_sandbox(&source.id);
+            if let Err(error) = scheduler.store().record(source.team, &event).await {
+                scheduler.release(source.team, taken.id).await;
+                return Err(error.into());
+            }
             let template = Template {
                 id: source.template.clone(),
                 snapshot: Some(taken.id),

@@ -19,16 +19,23 @@ const KEPT_FOR: Duration = Duration::from_secs(30);
 pub(crate) struct InHand(Mutex<HashMap<SnapshotId, Instant>>);
 
 impl Scheduler {
-    /// Lets a host write a new snapshot, which lasts until [`Self::release`] or for `at_most`.
-    pub(crate) async fn begin_snapshot(
+    /// Has `write` make a new snapshot. If that succeeds, the snapshot lasts until
+    /// [`Self::release`] or for `at_most`.
+    pub(crate) async fn new_snapshot<T, Writing: Future<Output = Result<T, Error>>>(
         &self,
         team: TeamId,
         at_most: Duration,
-    ) -> Result<SnapshotId, Error> {
+        write: impl FnOnce(SnapshotId) -> Writing,
+    ) -> Result<T, Error> {
         let id = SnapshotId::random();
         self.store().begin_snapshot(team, id, KEPT_FOR).await?;
         lock(&self.0.in_hand.0).insert(id, Instant::now() + at_most);
-        Ok(id)
+        let written = write(id).await;
+        if written.is_err() {
+            // Releasing it also stops a host that is still writing, at its next pin.
+            self.release(team, id).await;
+        }
+        written
     }
 
     /// If this fails, the snapshot is only collected later.
@@ -46,7 +53,10 @@ impl Scheduler {
             in_hand.keys().copied().collect()
         };
         if !ids.is_empty() {
-            self.store().renew_snapshots(&ids, KEPT_FOR).await?;
+            // A dead connection must not use up the time in which another could renew them.
+            let renewal = self.store().renew_snapshots(&ids, KEPT_FOR);
+            let renewed = tokio::time::timeout(RENEW_EVERY, renewal).await;
+            renewed.map_err(Error::internal)??;
         }
         Ok(())
     }

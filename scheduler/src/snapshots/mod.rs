@@ -52,11 +52,17 @@ impl Scheduler {
         if sandbox.state() != State::Running {
             return Err(Error::not_running(sandbox));
         }
-        metrics::snapshot(sandbox, self.store_snapshot(sandbox, capture)).await
+        let write = |id| self.store_snapshot(id, sandbox, capture);
+        let taking = self.new_snapshot(sandbox.team, SNAPSHOT_KEPT, write);
+        metrics::snapshot(sandbox, taking).await
     }
 
-    async fn store_snapshot(&self, sandbox: &Sandbox, capture: Capture) -> Result<Taken, Error> {
-        let id = self.begin_snapshot(sandbox.team, SNAPSHOT_KEPT).await?;
+    async fn store_snapshot(
+        &self,
+        id: SnapshotId,
+        sandbox: &Sandbox,
+        capture: Capture,
+    ) -> Result<Taken, Error> {
         self.store().assign_snapshot(id, sandbox.host).await?;
         let request = SnapshotRequest {
             sandbox: fleet::current(sandbox),
@@ -67,11 +73,7 @@ impl Scheduler {
         let mut host = self.host_client(sandbox.host).await?;
         let answer = match fleet::within(SNAPSHOT_WAIT, host.snapshot(request)).await {
             Ok(answer) => answer,
-            Err(error) => {
-                // Releasing it also stops a host that is still writing, at its next pin.
-                self.release(sandbox.team, id).await;
-                return Err(self.explain(sandbox.team, &sandbox.id, error).await);
-            }
+            Err(error) => return Err(self.explain(sandbox.team, &sandbox.id, error).await),
         };
         let written = Written {
             root: Some(answer.root.parse().map_err(Error::internal)?),
