@@ -2,7 +2,7 @@
 
 mod body;
 mod exchange;
-pub(super) mod gather;
+mod gather;
 pub mod headers;
 mod hold;
 pub mod mcp;
