@@ -91,7 +91,11 @@ impl Worker {
                     break;
                 }
                 let last = self.book.refused.last();
-                ensure!(Instant::now() < give_up, "{action:?} fails: {last:?}");
+                let may_pass = last.is_none_or(|(code, _)| code != "invalid_request");
+                ensure!(
+                    may_pass && Instant::now() < give_up,
+                    "{action:?} fails: {last:?}"
+                );
                 sleep(POLL_INTERVAL).await;
             }
         }
