@@ -96,6 +96,12 @@ bench: setup
 	$(SUDO) $(TARGET_DIR)/release/berth-load-tests --berth $(TARGET_DIR)/release/berth \
 		--json $(TARGET_DIR)/bench.json $(ARGS)
 
+# Rewrites the table and the chart in docs/performance.md from the last `make bench`.
+FIGURES := $(TARGET_DIR)/bench.json
+.PHONY: bench-docs
+bench-docs:
+	python3 load-tests/publish.py $(FIGURES)
+
 # Looks for leaks over the lives of many sandboxes: make soak LIFETIMES=500
 LIFETIMES := 5000
 .PHONY: soak

@@ -25,6 +25,7 @@ check . ruff check
 check . ruff format --check
 check tests/python mypy
 check templates/code-interpreter-v1 mypy
+check load-tests mypy --strict publish.py src/benchmarks/command.py src/benchmarks/transfer/peer.py
 check templates/docker mypy --strict trust.py
 check templates/mcp-gateway mypy --strict mcp_gateway.py
 check tests/node npm run lint
