@@ -96,12 +96,12 @@ def start_mirror(sandbox: Sandbox, port: int, *arguments: str) -> None:
 
 
 @contextmanager
-def open_socket(headers: dict[str, str]) -> Iterator[ClientConnection]:
-    """Opens the WebSocket of the mirror server that the headers lead to."""
+def open_socket(headers: dict[str, str], path: str = "/socket") -> Iterator[ClientConnection]:
+    """Opens a WebSocket, by default that of the mirror server that the headers lead to."""
     with (
         socket.create_connection(server_address()) as connection,
         connect(
-            "ws://localhost/socket",
+            f"ws://localhost{path}",
             sock=connection,
             additional_headers=headers,
             open_timeout=PATIENCE,

@@ -86,10 +86,6 @@ def run(sandbox: Sandbox, command: str) -> str:
     return str(sandbox.commands.run(command, timeout=SLOW).stdout).strip()
 
 
-def token(sandbox: Sandbox) -> dict[str, str]:
-    return {"X-Access-Token": access_token(sandbox)}
-
-
 def assert_wants_a_password(server: ClientConnection) -> None:
     assert server.recv(PATIENCE) == b"RFB 003.008\n"
     server.send(b"RFB 003.008\n")
@@ -119,7 +115,9 @@ def test_mouse_and_keyboard_reach_an_application(desktop: Sandbox) -> None:
     assert desktop.get_cursor_position() == (321, 234)
 
     desktop.launch("xfce4-terminal")
-    window = run(desktop, "xdotool search --sync --onlyvisible --class xfce4-terminal")
+    # A search fails if any window closes meanwhile.
+    search = "xdotool search --onlyvisible --class xfce4-terminal || true"
+    window = eventually(lambda: run(desktop, search))
     desktop.left_click(SIZE[0] // 2, SIZE[1] // 2)
     eventually(lambda: desktop.get_current_window_id() == window)
     desktop.write("echo $((6 * 7)) > typed; exit")
@@ -136,7 +134,8 @@ def test_the_stream_and_the_consoles_screen_server_leave_each_other_alone(
     with open_socket(routed(desktop, 6080)) as stream:
         assert_wants_a_password(stream)
     desktop.stream.stop()
-    with open_socket(routed(desktop, SCREEN_PORT) | token(desktop)) as screen:
+    tunnel = f"/berth/v1/sandboxes/{desktop.sandbox_id}/ports/{SCREEN_PORT}/tunnel"
+    with open_socket({"Authorization": f"Bearer {os.environ['BERTH_TOKEN']}"}, tunnel) as screen:
         assert_wants_a_password(screen)
     assert run(desktop, "desktop share") == password
 
@@ -149,7 +148,7 @@ def test_no_stranger_reaches_the_desktops_servers(
 
 
 def test_the_editor_opens_with_a_token(desktop: Sandbox, http: httpx.Client) -> None:
-    headers = routed(desktop, EDITOR_PORT) | token(desktop)
+    headers = routed(desktop, EDITOR_PORT) | {"X-Access-Token": access_token(desktop)}
     page = http.get("/?folder=/home/user", headers=headers)
     assert "vscode-workbench-web-configuration" in page.text
 
