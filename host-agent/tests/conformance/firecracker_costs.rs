@@ -28,7 +28,8 @@ fn parts_of(id: &MachineId) -> Vec<String> {
     let name = id.host_name(&CONTEXT.installation);
     let cgroup = Cgroup::new(&CONTEXT.installation, id).unwrap();
     let processes = cgroup.processes().unwrap().into_iter();
-    let processes = processes.map(|process| format!("/proc/{process}"));
+    // KVM adds a kernel thread for each guest, which has no program.
+    let processes = processes.map(|process| format!("/proc/{process}/exe"));
     let mut parts = vec![
         folder_of(id).display().to_string(),
         format!("/run/netns/{name}"),
@@ -47,6 +48,7 @@ async fn restore_as(driver: &dyn Driver, id: MachineId) -> (Sandbox, usize) {
     let sandbox = Sandbox::restore_with(driver, spec, template().await).await;
     let mut made = parts_of(&sandbox.spec.id);
     made.retain(|part| !before.contains(part));
+    println!("made during the start of {}: {made:?}", sandbox.spec.id);
     (sandbox, made.len())
 }
 
