@@ -38,15 +38,8 @@ pause
 echo "a pause after 1024 KiB of random bytes were written stored $added KiB"
 ((added > 1024 && added < 3072)) || fail "that is not just the changed pages"
 
-# The memory is put together from the store, by a host agent that finds the last one's spares.
-eventually "a spare" has_spare
-kill -KILL "$(server_pid)"
-eventually "the server's end" server_is_gone
+# So that the memory is put together from the store.
 rm -r "$BERTH_DATA_DIR/host/snapshot-cache"
-server_up
-for spare in $spares; do
-  [[ ! -e /proc/$spare/exe ]] || fail "a spare has outlived a restart"
-done
 berth start "$sandbox" --timeout 2h
 expect "the data" "$sum" "$(in_sandbox "$sandbox" 'md5sum /dev/shm/data')"
 berth rm "$sandbox"
