@@ -2,6 +2,8 @@ import type { ReactNode } from "react";
 import { Route, Routes } from "react-router";
 
 import { ApprovalPage } from "@/pages/approvals/ApprovalPage";
+import { AuthorizedPage, RETURN_PATH } from "@/pages/mcp/Authorize";
+import { McpServerPage } from "@/pages/mcp/McpServerPage";
 import { SandboxPage } from "@/pages/sandbox/SandboxPage";
 import { BuildPage } from "@/pages/templates/BuildPage";
 import { VolumePage } from "@/pages/volumes/VolumePage";
@@ -28,6 +30,8 @@ export function Views(): ReactNode {
         ))}
         <Route path="/sandboxes/:sandbox/:tab?" element={<SandboxPage />} />
         <Route path="/approvals/:approval" element={<ApprovalPage />} />
+        <Route path="/mcp/servers/:server" element={<McpServerPage />} />
+        <Route path={RETURN_PATH} element={<AuthorizedPage />} />
         <Route path="/templates/builds/:build" element={<BuildPage />} />
         <Route path="/volumes/:volume" element={<VolumePage />} />
         <Route path="*" element={<Closed title="Not found">No page has this address.</Closed>} />

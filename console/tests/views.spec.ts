@@ -41,6 +41,8 @@ test("every page is accessible, and fits a phone", async ({ page }) => {
     [`approvals/${approval}`]: "2.4.1",
     policy: "every deployment",
     secrets: "DEPLOY_TOKEN",
+    mcp: "In its caller",
+    "mcp/servers/browser": "mcp-browser",
     audit: "command.start",
     templates: "reviewer",
     [`templates/builds/${build}`]: "Python 3",

@@ -12,6 +12,7 @@ import {
   Layers,
   Lock,
   type LucideIcon,
+  Plug,
   ScrollText,
   Server,
   Shield,
@@ -25,6 +26,7 @@ import { SecretsPage } from "@/pages/SecretsPage";
 import { SnapshotsPage } from "@/pages/SnapshotsPage";
 import { ApprovalsPage } from "@/pages/approvals/ApprovalsPage";
 import { AuditPage } from "@/pages/audit/AuditPage";
+import { McpPage } from "@/pages/mcp/McpPage";
 import { OverviewPage } from "@/pages/overview/OverviewPage";
 import { PolicyPage } from "@/pages/policy/PolicyPage";
 import { SandboxesPage } from "@/pages/sandboxes/SandboxesPage";
@@ -58,6 +60,7 @@ export const SECTIONS: { heading?: string; sections: Section[] }[] = [
     sections: [
       { path: "/policy", label: "Policy", Icon: Shield, View: PolicyPage },
       { path: "/secrets", label: "Secrets", Icon: Lock, View: SecretsPage },
+      { path: "/mcp", label: "MCP servers", Icon: Plug, View: McpPage },
       { path: "/audit", label: "Audit", Icon: ScrollText, View: AuditPage },
     ],
   },

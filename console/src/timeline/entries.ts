@@ -4,7 +4,8 @@ import { type Description, describe } from "@/trail/describe";
 import { type Row, field } from "@/trail/detail";
 import { type Tone, toneOf } from "@/ui/Badge";
 
-export type Lane = "lifecycle" | "commands" | "files" | "network" | "secrets" | "approvals";
+export type Lane =
+  "lifecycle" | "commands" | "files" | "network" | "tools" | "secrets" | "approvals";
 
 export interface Entry extends Description {
   /** The row that it is named after. */
@@ -29,11 +30,12 @@ const LANES_BY_FAMILY = new Map<string, Lane>([
   ["changes", "files"],
   ["egress", "network"],
   ["port", "network"],
+  ["mcp", "tools"],
   ["secret", "secrets"],
   ["approval", "approvals"],
 ]);
-const OPENING = ["command.start", "terminal.start", "approval.request"];
-const CLOSING = ["command.exit", "approval.decide"];
+const OPENING = ["command.start", "terminal.start", "mcp.call", "approval.request"];
+const CLOSING = ["command.exit", "mcp.result", "approval.decide"];
 const UNREMARKABLE = ["ok", "allowed"];
 
 /** Oldest first. */
@@ -58,7 +60,7 @@ function entryOf(row: Row): Entry {
   };
 }
 
-/** A command and its exit are one entry, and so are a held request and its decision. */
+/** One entry for a command and its exit, a call and its answer, a hold and its decision. */
 function joinPairs(entries: Entry[]): Entry[] {
   const pairId = ({ row }: Entry): string => field(row, "call") || field(row, "approval");
   const opening = entries.filter((entry) => OPENING.includes(entry.row.kind) && pairId(entry));

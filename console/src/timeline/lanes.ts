@@ -1,4 +1,13 @@
-import { Box, File, Globe, Hand, KeyRound, type LucideIcon, SquareTerminal } from "lucide-react";
+import {
+  Box,
+  File,
+  Globe,
+  Hand,
+  KeyRound,
+  type LucideIcon,
+  SquareTerminal,
+  Wrench,
+} from "lucide-react";
 
 import type { Lane } from "./entries";
 
@@ -7,6 +16,7 @@ export const LANES: Record<Lane, { label: string; Icon: LucideIcon }> = {
   commands: { label: "Commands", Icon: SquareTerminal },
   files: { label: "Files", Icon: File },
   network: { label: "Network", Icon: Globe },
+  tools: { label: "Tools", Icon: Wrench },
   secrets: { label: "Credentials", Icon: KeyRound },
   approvals: { label: "Approvals", Icon: Hand },
 };

@@ -23,10 +23,15 @@ const stored = (row: Row): string => {
   return size && `${bytes(Number(size))} stored`;
 };
 const process = (row: Row): string => `process ${field(row, "pid") || field(row, "tag")}`;
-const held: Describe = (row) => ({
-  verb: "Hold",
-  subject: `${field(row, "method")} ${field(row, "url").replace(/^https:\/\//, "")}`,
-});
+const held: Describe = (row) => {
+  const url = field(row, "url");
+  const call = /^mcp:\/\/(.*?)\/(.*)/.exec(url)?.slice(1).join(" ");
+  return {
+    verb: "Hold",
+    subject: call ?? `${field(row, "method")} ${url.replace(/^https:\/\//, "")}`,
+  };
+};
+const tool = (row: Row): string => `${field(row, "server")} ${field(row, "tool")}`;
 
 const KINDS = new Map(
   Object.entries<Describe>({
@@ -75,6 +80,8 @@ const KINDS = new Map(
       verb: "Inject",
       subject: `${field(row, "secret") || field(row, "identity_token")} → ${endpointOf(row)}`,
     }),
+    "mcp.call": (row) => ({ verb: "Call", subject: `${tool(row)} ${field(row, "arguments")}` }),
+    "mcp.result": (row) => ({ verb: "Answer", subject: tool(row) }),
     "approval.request": held,
     "approval.decide": held,
     "policy.apply": (row) => prose("Apply", `version ${field(row, "version")} of the policy`),

@@ -16,6 +16,7 @@ const PLAIN_WORD = /^[\w./+-]+$/;
 export function remedyFor(row: Row): Remedy | null {
   if (row.outcome !== "denied") return null;
   if (row.kind.startsWith("egress.")) return egressRemedy(row);
+  if (row.kind === "mcp.call") return toolRemedy(row);
   const unlisted = /^"(.*)" is not on the team's command allowlist/.exec(field(row, "reason"));
   const program = unlisted?.[1] ?? "";
   return argvOf(row).length > 0 && PLAIN_WORD.test(program)
@@ -48,6 +49,14 @@ function exception(row: Row, rule: string): Remedy | null {
     `path = "${path}"`,
     'action = "allow"',
   ];
+  return { kind: "edit", advice: `Put this before the rule “${rule}”`, toml: lines.join("\n") };
+}
+
+function toolRemedy(row: Row): Remedy | null {
+  const [server, tool, rule] = [field(row, "server"), field(row, "tool"), field(row, "rule")];
+  const byTeam = rule.startsWith("deny ") && field(row, "reason").includes("team's policy");
+  if (!byTeam || !PLAIN_WORD.test(server) || !PLAIN_WORD.test(tool)) return null;
+  const lines = ["[[mcp.rules]]", `server = "${server}"`, `tool = "${tool}"`, 'action = "allow"'];
   return { kind: "edit", advice: `Put this before the rule “${rule}”`, toml: lines.join("\n") };
 }
 

@@ -27,13 +27,13 @@ export function ApprovalById({ id }: { id: string }): ReactNode {
 
 /** A held request as it will be sent. Nothing is reformatted. */
 export function ApprovalCard({ approval }: { approval: Approval }): ReactNode {
-  const { method, url, headers, body_start: body, state, decided_by: decider } = approval;
+  const { tool, method, url, headers, body_start: body, state, decided_by: decider } = approval;
   const waiting = state === "waiting";
   return (
     <article className="approval card">
       <div className="request">
-        <b className="chip">{method}</b>
-        <Text mono>{url}</Text>
+        <b className="chip">{tool ? "Tool" : method}</b>
+        <Text mono>{tool ? `${tool.name} of ${tool.server}` : url}</Text>
       </div>
       <div className="about">
         <Badge>{state}</Badge>
@@ -53,8 +53,8 @@ export function ApprovalCard({ approval }: { approval: Approval }): ReactNode {
           Rule <Text mono>{approval.rule}</Text>
         </span>
       </div>
-      <Block label="Headers">{headers.map((pair) => pair.join(": ")).join("\n")}</Block>
-      {body && <Block label="Body">{body}</Block>}
+      {!tool && <Block label="Headers">{headers.map((pair) => pair.join(": ")).join("\n")}</Block>}
+      {body && <Block label={tool ? "Arguments" : "Body"}>{body}</Block>}
       {approval.body_continues && (
         <p className="note warn">The body goes on beyond this. The rest is sent unseen.</p>
       )}

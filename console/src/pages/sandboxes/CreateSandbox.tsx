@@ -31,6 +31,7 @@ export function CreateSandbox({ from }: { from?: string }): ReactNode {
       timeout_seconds: values.number("lifetime"),
       on_timeout: values.text("ending"),
       secrets: values.all("secrets"),
+      mcp: values.all("mcp"),
       network: { allowOut: values.words("hosts") },
     };
     const { id } = await answer(api.POST("/sandboxes", { body }));
@@ -55,6 +56,7 @@ export function CreateSandbox({ from }: { from?: string }): ReactNode {
 function Fields({ template }: { template: string }): ReactNode {
   const templates = useList(["templates"], () => api.GET("/templates"));
   const secrets = useList(["secrets", "names"], () => api.GET("/secrets"));
+  const servers = useList(["mcp"], () => api.GET("/mcp/servers"));
   const names = new Set([template, "base", ...(templates.data ?? []).map(({ id }) => id)]);
   return (
     <>
@@ -77,6 +79,9 @@ function Fields({ template }: { template: string }): ReactNode {
           options={secrets.data.map(({ name }) => name)}
           hint="It gets placeholders, never the values."
         />
+      )}
+      {servers.data && (
+        <Ticks label="MCP servers" name="mcp" options={servers.data.map(({ name }) => name)} />
       )}
     </>
   );
