@@ -313,6 +313,77 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/berth/v1/mcp/servers": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** List the team's MCP servers, and the built-in ones */
+        get: operations["list_mcp_servers"];
+        put?: never;
+        /** Register an MCP server, as an administrator */
+        post: operations["add_mcp_server"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/mcp/servers/{server}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /** Show an MCP server */
+        get: operations["get_mcp_server"];
+        put?: never;
+        post?: never;
+        /** Remove an MCP server, as an administrator */
+        delete: operations["remove_mcp_server"];
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/mcp/servers/{server}/authorization": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        /** Finish OAuth with a remote MCP server, as the administrator who began it */
+        put: operations["finish_mcp_authorization"];
+        /** Begin OAuth with a remote MCP server, as an administrator */
+        post: operations["begin_mcp_authorization"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/mcp/servers/{server}/inspect": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Ask an MCP server for its tools, starting it if need be */
+        post: operations["inspect_mcp_server"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/berth/v1/me": {
         parameters: {
             query?: never;
@@ -815,6 +886,23 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/berth/v1/sandboxes/{sandbox}/mcp/{server}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /** Send a JSON-RPC request to one of a sandbox's MCP servers, under the same rules as the sandbox */
+        post: operations["send_mcp_request"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/berth/v1/sandboxes/{sandbox}/metrics": {
         parameters: {
             query?: never;
@@ -879,6 +967,27 @@ export interface paths {
         };
         /** List the TCP ports on which a sandbox listens */
         get: operations["list_ports"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/berth/v1/sandboxes/{sandbox}/ports/{port}/tunnel": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Connect to a port in a sandbox, over a WebSocket
+         * @description Binary messages carry the connection's bytes in both directions. When either side closes, or
+         *     the client sends text, the whole connection ends.
+         */
+        get: operations["open_tunnel"];
         put?: never;
         post?: never;
         delete?: never;
@@ -1510,6 +1619,7 @@ export interface components {
             started_by: string;
             /** @description `waiting`, `approved`, `denied`, `expired` or `withdrawn`. */
             state: string;
+            tool?: components["schemas"]["HeldTool"] | null;
             url: string;
         };
         Approve: {
@@ -1529,6 +1639,15 @@ export interface components {
             seq: number;
             /** Format: date-time */
             time: string;
+        };
+        BeginMcpAuthorization: {
+            /** @description Without one, Berth registers a client. */
+            client_id?: string | null;
+            client_secret?: string | null;
+            /** @description Where the person's browser is to bring the answer. */
+            redirect_uri: string;
+            /** @description The default is what the server asks for. */
+            scope?: string | null;
         };
         /**
          * Format: binary
@@ -1561,10 +1680,10 @@ export interface components {
             time: string;
         };
         BuildProgress: {
-            /** Format: int64 */
+            /** Format: uint64 */
             bytes_pulled: number;
             /**
-             * Format: int64
+             * Format: uint64
              * @description 0 unless an image has to be pulled.
              */
             image_bytes: number;
@@ -1602,7 +1721,7 @@ export interface components {
             /** @description Its whole input. Not for the background. */
             stdin?: string | null;
             /**
-             * Format: int64
+             * Format: uint64
              * @description Kills it and its descendants after this long. The default is 300, or none in the background.
              */
             timeout_seconds?: number | null;
@@ -1619,7 +1738,7 @@ export interface components {
         };
         CreateKey: {
             /**
-             * Format: int64
+             * Format: uint64
              * @description The default is until it is revoked.
              */
             expires_in_seconds?: number | null;
@@ -1632,7 +1751,7 @@ export interface components {
         CreateSandbox: {
             /** @description A command, a file call or traffic to a port resumes it from a pause. */
             auto_resume?: boolean;
-            /** Format: int32 */
+            /** Format: uint32 */
             cpus?: number | null;
             /** @description Variables for every command. */
             env?: {
@@ -1642,7 +1761,9 @@ export interface components {
             identity_tokens?: Record<string, unknown>;
             /** @description The weakest isolation to accept: `gvisor` or `firecracker`. */
             isolation?: string | null;
-            /** Format: int32 */
+            /** @description The MCP servers that it may call. */
+            mcp?: string[];
+            /** Format: uint32 */
             memory_mib?: number | null;
             /** @description Labels by which a listing can filter. */
             metadata?: {
@@ -1659,7 +1780,7 @@ export interface components {
             /** @description The default is `base`. */
             template?: string | null;
             /**
-             * Format: int64
+             * Format: uint64
              * @description How long it lives. The default is 300.
              */
             timeout_seconds?: number | null;
@@ -1692,7 +1813,7 @@ export interface components {
             /** @description Letters, digits, `_` and `-`. */
             name: string;
             /**
-             * Format: int32
+             * Format: uint32
              * @description From 16 to 1048576. The default is 10240.
              */
             size_mib?: number | null;
@@ -1755,7 +1876,7 @@ export interface components {
             /** @description Why it may run on the user's machine without being asked to. */
             runs_later?: string | null;
             /**
-             * Format: int64
+             * Format: uint64
              * @description Of the new content.
              */
             size: number;
@@ -1768,7 +1889,7 @@ export interface components {
             /** @description `file`, `directory` or `other`. A symlink has its target's kind. */
             kind: string;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Permission bits.
              */
             mode: number;
@@ -1777,18 +1898,23 @@ export interface components {
             name: string;
             owner: string;
             path: string;
-            /** Format: int64 */
+            /** Format: uint64 */
             size: number;
             symlink_target?: string | null;
         };
+        FinishMcpAuthorization: {
+            attempt: string;
+            /** @description The query that the browser brought to the redirect URI. */
+            query: string;
+        };
         ForkSandbox: {
             /**
-             * Format: int32
+             * Format: uint32
              * @description The default is 1.
              */
             count?: number | null;
             /**
-             * Format: int64
+             * Format: uint64
              * @description How long each lives. The default is 300.
              */
             timeout_seconds?: number | null;
@@ -1799,6 +1925,10 @@ export interface components {
             errors: components["schemas"]["Error"][];
             sandboxes: components["schemas"]["Sandbox"][];
         };
+        HeldTool: {
+            name: string;
+            server: string;
+        };
         Host: {
             /** @description Where replicas reach it. Empty while it is joining. */
             address: string;
@@ -1806,20 +1936,20 @@ export interface components {
             draining: boolean;
             id: string;
             isolation?: string | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             max_sandboxes: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             memory_claimed_mib: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             memory_mib: number;
             name: string;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Sandboxes that wait in its pools.
              */
             pooled: number;
             runtime_version: string;
-            /** Format: int64 */
+            /** Format: uint64 */
             sandboxes: number;
             /** Format: date-time */
             seen_at?: string | null;
@@ -1856,6 +1986,62 @@ export interface components {
             /** Format: date-time */
             time: string;
         };
+        McpAuthorization: {
+            /** @description To be handed back with the answer, by the same person and within ten minutes. */
+            attempt: string;
+            /** @description For the person to open. */
+            url: string;
+        };
+        /** @description A server that speaks on its standard input and output. */
+        McpProgram: {
+            /** @description All that its sandbox may reach. */
+            allow_out?: string[];
+            /** @description The program and its arguments. No shell reads them. */
+            command: string[];
+            /** @description The whole team can read these. */
+            env?: {
+                [key: string]: string;
+            };
+            /** @description Run it in the sandbox that calls it, and not in one of its own. */
+            in_caller?: boolean;
+            /** Format: uint32 */
+            memory_mib?: number | null;
+            /** @description Each secret's placeholder is put in the variable of that name. */
+            secrets?: string[];
+            /** @description The default is `base`. With `in_caller`, only an inspection starts from it. */
+            template?: string | null;
+            volumes?: components["schemas"]["VolumeMount"][];
+        };
+        /** @description A server that speaks streamable HTTP. */
+        McpRemote: {
+            /** @description `${e2b.secrets.NAME}` in a value stands for that secret. */
+            headers?: {
+                [key: string]: string;
+            };
+            url: string;
+        };
+        McpServer: {
+            /** @description The person whose OAuth grant it is used with. */
+            authorized_by?: string | null;
+            /**
+             * Format: date-time
+             * @description Null for a built-in server.
+             */
+            created_at?: string | null;
+            name: string;
+            remote?: components["schemas"]["McpRemote"] | null;
+            stdio?: components["schemas"]["McpProgram"] | null;
+        };
+        /** @description Its name, description and schema are the server's own words. */
+        McpTool: {
+            /** @description What policy makes of a call: `allow`, `ask` or `deny`. */
+            action: string;
+            description: string;
+            input_schema: unknown;
+            name: string;
+            /** @description The rule that says so, if one does. */
+            rule?: string | null;
+        };
         Me: {
             /** @description `key:NAME` or `person:NAME`, as the audit trail shows it. */
             actor: string;
@@ -1878,10 +2064,17 @@ export interface components {
         };
         NewJoinToken: {
             /**
-             * Format: int32
+             * Format: uint32
              * @description Up to seven days. The default is an hour.
              */
             valid_seconds?: number | null;
+        };
+        /** @description It takes either `stdio` or `remote`. */
+        NewMcpServer: {
+            /** @description Up to 32 letters, digits, `_` and `-`. Case makes no difference. */
+            name: string;
+            remote?: components["schemas"]["McpRemote"] | null;
+            stdio?: components["schemas"]["McpProgram"] | null;
         };
         NewTags: {
             tags: string[];
@@ -1969,6 +2162,7 @@ export interface components {
                 started_by: string;
                 /** @description `waiting`, `approved`, `denied`, `expired` or `withdrawn`. */
                 state: string;
+                tool?: components["schemas"]["HeldTool"] | null;
                 url: string;
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
@@ -2017,7 +2211,7 @@ export interface components {
                 /** @description `file`, `directory` or `other`. A symlink has its target's kind. */
                 kind: string;
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description Permission bits.
                  */
                 mode: number;
@@ -2026,7 +2220,7 @@ export interface components {
                 name: string;
                 owner: string;
                 path: string;
-                /** Format: int64 */
+                /** Format: uint64 */
                 size: number;
                 symlink_target?: string | null;
             }[];
@@ -2042,20 +2236,20 @@ export interface components {
                 draining: boolean;
                 id: string;
                 isolation?: string | null;
-                /** Format: int32 */
+                /** Format: uint32 */
                 max_sandboxes: number;
-                /** Format: int64 */
+                /** Format: uint64 */
                 memory_claimed_mib: number;
-                /** Format: int64 */
+                /** Format: uint64 */
                 memory_mib: number;
                 name: string;
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description Sandboxes that wait in its pools.
                  */
                 pooled: number;
                 runtime_version: string;
-                /** Format: int64 */
+                /** Format: uint64 */
                 sandboxes: number;
                 /** Format: date-time */
                 seen_at?: string | null;
@@ -2100,6 +2294,37 @@ export interface components {
             next_cursor?: string | null;
         };
         /** @description The shape of every list. */
+        Page_McpServer: {
+            items: {
+                /** @description The person whose OAuth grant it is used with. */
+                authorized_by?: string | null;
+                /**
+                 * Format: date-time
+                 * @description Null for a built-in server.
+                 */
+                created_at?: string | null;
+                name: string;
+                remote?: components["schemas"]["McpRemote"] | null;
+                stdio?: components["schemas"]["McpProgram"] | null;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
+        Page_McpTool: {
+            items: {
+                /** @description What policy makes of a call: `allow`, `ask` or `deny`. */
+                action: string;
+                description: string;
+                input_schema: unknown;
+                name: string;
+                /** @description The rule that says so, if one does. */
+                rule?: string | null;
+            }[];
+            /** @description The `cursor` for the next page, or null on the last. */
+            next_cursor?: string | null;
+        };
+        /** @description The shape of every list. */
         Page_Operator: {
             items: {
                 name: string;
@@ -2127,12 +2352,12 @@ export interface components {
         Page_Pool: {
             items: {
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description On all hosts together.
                  */
                 ready: number;
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description For each host.
                  */
                 target: number;
@@ -2148,7 +2373,7 @@ export interface components {
                 address: string;
                 /** @description The host name that leads to it, if the installation has a sandbox domain. */
                 host?: string | null;
-                /** Format: int32 */
+                /** Format: uint32 */
                 port: number;
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
@@ -2158,7 +2383,7 @@ export interface components {
         Page_Process: {
             items: {
                 argv: string[];
-                /** Format: int32 */
+                /** Format: uint32 */
                 pid: number;
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
@@ -2172,11 +2397,11 @@ export interface components {
                  * @description Of the sandbox's own CPUs together.
                  */
                 cpu_percent: number;
-                /** Format: int64 */
+                /** Format: uint64 */
                 disk_used_bytes: number;
-                /** Format: int64 */
+                /** Format: uint64 */
                 memory_cached_bytes: number;
-                /** Format: int64 */
+                /** Format: uint64 */
                 memory_used_bytes: number;
                 /** Format: date-time */
                 time: string;
@@ -2187,13 +2412,13 @@ export interface components {
         /** @description The shape of every list. */
         Page_Sandbox: {
             items: {
-                /** Format: int32 */
+                /** Format: uint32 */
                 cpus: number;
                 /** Format: date-time */
                 created_at: string;
                 /** @description As the audit trail names actors. */
                 created_by: string;
-                /** Format: int32 */
+                /** Format: uint32 */
                 disk_mib: number;
                 end?: components["schemas"]["SandboxEnd"] | null;
                 /** Format: date-time */
@@ -2201,7 +2426,7 @@ export interface components {
                 id: string;
                 /** @description `firecracker` or `gvisor`. */
                 isolation: string;
-                /** Format: int32 */
+                /** Format: uint32 */
                 memory_mib: number;
                 metadata: {
                     [key: string]: string;
@@ -2234,7 +2459,7 @@ export interface components {
                 /** Format: date-time */
                 updated_at: string;
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description Counts the values that it has had.
                  */
                 version: number;
@@ -2246,7 +2471,7 @@ export interface components {
         Page_Snapshot: {
             items: {
                 /**
-                 * Format: int64
+                 * Format: uint64
                  * @description What it added to the store, beyond what it shares with others.
                  */
                 bytes_stored: number;
@@ -2282,13 +2507,13 @@ export interface components {
             items: {
                 /** @description Null for a snapshot of a sandbox. */
                 build?: string | null;
-                /** Format: int32 */
+                /** Format: uint32 */
                 cpus: number;
                 /** Format: date-time */
                 created_at: string;
                 /** @description What to create a sandbox from. */
                 id: string;
-                /** Format: int32 */
+                /** Format: uint32 */
                 memory_mib: number;
                 name?: string | null;
                 tag: string;
@@ -2305,7 +2530,7 @@ export interface components {
                 memory_gib_hours: number;
                 /** Format: double */
                 sandbox_hours: number;
-                /** Format: int64 */
+                /** Format: uint64 */
                 sandboxes_created: number;
                 /** Format: date-time */
                 start: string;
@@ -2324,7 +2549,7 @@ export interface components {
                 id: string;
                 name: string;
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description Its cap, which includes the filesystem's own records.
                  */
                 size_mib: number;
@@ -2335,12 +2560,12 @@ export interface components {
         /** @description The shape of every list. */
         Page_VolumeEntry: {
             items: {
-                /** Format: int32 */
+                /** Format: uint32 */
                 gid: number;
                 /** @description `file`, `directory`, `symlink` or `unknown`. */
                 kind: string;
                 /**
-                 * Format: int32
+                 * Format: uint32
                  * @description Permission bits.
                  */
                 mode: number;
@@ -2349,10 +2574,10 @@ export interface components {
                 name: string;
                 /** @description From the volume's root. */
                 path: string;
-                /** Format: int64 */
+                /** Format: uint64 */
                 size: number;
                 symlink_target?: string | null;
-                /** Format: int32 */
+                /** Format: uint32 */
                 uid: number;
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
@@ -2375,7 +2600,7 @@ export interface components {
         /** @description The shape of every list. */
         Page_WebhookDelivery: {
             items: {
-                /** Format: int32 */
+                /** Format: uint32 */
                 attempts: number;
                 /** Format: date-time */
                 created_at: string;
@@ -2408,7 +2633,7 @@ export interface components {
             /** @description The TOML file, as it was applied. */
             text: string;
             /**
-             * Format: int64
+             * Format: uint64
              * @description 0 for the built-in policy, and one more with each change.
              */
             version: number;
@@ -2419,12 +2644,12 @@ export interface components {
         };
         Pool: {
             /**
-             * Format: int32
+             * Format: uint32
              * @description On all hosts together.
              */
             ready: number;
             /**
-             * Format: int32
+             * Format: uint32
              * @description For each host.
              */
             target: number;
@@ -2435,13 +2660,13 @@ export interface components {
             address: string;
             /** @description The host name that leads to it, if the installation has a sandbox domain. */
             host?: string | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             port: number;
         };
         /** @description A command that was started through an API and still runs. */
         Process: {
             argv: string[];
-            /** Format: int32 */
+            /** Format: uint32 */
             pid: number;
         };
         Quota: {
@@ -2449,33 +2674,33 @@ export interface components {
             limits: components["schemas"]["QuotaLimits"];
         };
         QuotaInUse: {
-            /** Format: int64 */
+            /** Format: uint64 */
             cpus: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             memory_mib: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             sandboxes: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             stored_mib: number;
         };
         /** @description Null, or left out, means no limit. */
         QuotaLimits: {
-            /** Format: int32 */
+            /** Format: uint32 */
             cpus?: number | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             memory_mib?: number | null;
             /**
-             * Format: int32
+             * Format: uint32
              * @description For the team's programs together, and again for its people.
              */
             requests_per_second?: number | null;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Those that run or are starting. Paused ones count only as stored bytes.
              */
             sandboxes?: number | null;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Paused sandboxes, snapshots, templates and volumes.
              */
             stored_mib?: number | null;
@@ -2497,7 +2722,7 @@ export interface components {
             /** @description Boots from its files and leaves its memory behind. */
             files_only?: boolean;
             /**
-             * Format: int64
+             * Format: uint64
              * @description The least that it lives from now. The default is 300.
              */
             timeout_seconds?: number | null;
@@ -2508,23 +2733,23 @@ export interface components {
              * @description Of the sandbox's own CPUs together.
              */
             cpu_percent: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             disk_used_bytes: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             memory_cached_bytes: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             memory_used_bytes: number;
             /** Format: date-time */
             time: string;
         };
         Sandbox: {
-            /** Format: int32 */
+            /** Format: uint32 */
             cpus: number;
             /** Format: date-time */
             created_at: string;
             /** @description As the audit trail names actors. */
             created_by: string;
-            /** Format: int32 */
+            /** Format: uint32 */
             disk_mib: number;
             end?: components["schemas"]["SandboxEnd"] | null;
             /** Format: date-time */
@@ -2532,7 +2757,7 @@ export interface components {
             id: string;
             /** @description `firecracker` or `gvisor`. */
             isolation: string;
-            /** Format: int32 */
+            /** Format: uint32 */
             memory_mib: number;
             metadata: {
                 [key: string]: string;
@@ -2568,7 +2793,7 @@ export interface components {
             /** Format: date-time */
             updated_at: string;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Counts the values that it has had.
              */
             version: number;
@@ -2605,7 +2830,7 @@ export interface components {
         };
         SetPool: {
             /**
-             * Format: int32
+             * Format: uint32
              * @description How many sandboxes each host keeps ready.
              */
             target: number;
@@ -2631,7 +2856,7 @@ export interface components {
         };
         SetTimeout: {
             /**
-             * Format: int64
+             * Format: uint64
              * @description Counted from now.
              */
             timeout_seconds: number;
@@ -2650,14 +2875,14 @@ export interface components {
         };
         Signal: {
             /**
-             * Format: int32
+             * Format: uint32
              * @description A Linux signal number. 9 reaches every descendant; the others reach the process group.
              */
             signal: number;
         };
         Snapshot: {
             /**
-             * Format: int64
+             * Format: uint64
              * @description What it added to the store, beyond what it shares with others.
              */
             bytes_stored: number;
@@ -2676,13 +2901,13 @@ export interface components {
             };
             /** @description The digest of the files that `COPY` reads. */
             context?: string | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             cpus?: number | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             disk_mib?: number | null;
             /** @description The Dockerfile's text. */
             dockerfile: string;
-            /** Format: int32 */
+            /** Format: uint32 */
             memory_mib?: number | null;
             /** @description `NAME` or `NAME:TAG`. */
             name: string;
@@ -2717,13 +2942,13 @@ export interface components {
         Template: {
             /** @description Null for a snapshot of a sandbox. */
             build?: string | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             cpus: number;
             /** Format: date-time */
             created_at: string;
             /** @description What to create a sandbox from. */
             id: string;
-            /** Format: int32 */
+            /** Format: uint32 */
             memory_mib: number;
             name?: string | null;
             tag: string;
@@ -2736,7 +2961,7 @@ export interface components {
             memory_gib_hours: number;
             /** Format: double */
             sandbox_hours: number;
-            /** Format: int64 */
+            /** Format: uint64 */
             sandboxes_created: number;
             /** Format: date-time */
             start: string;
@@ -2769,19 +2994,19 @@ export interface components {
             id: string;
             name: string;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Its cap, which includes the filesystem's own records.
              */
             size_mib: number;
         };
         /** @description A file in a volume. A sandbox may have chosen any of this. */
         VolumeEntry: {
-            /** Format: int32 */
+            /** Format: uint32 */
             gid: number;
             /** @description `file`, `directory`, `symlink` or `unknown`. */
             kind: string;
             /**
-             * Format: int32
+             * Format: uint32
              * @description Permission bits.
              */
             mode: number;
@@ -2790,10 +3015,10 @@ export interface components {
             name: string;
             /** @description From the volume's root. */
             path: string;
-            /** Format: int64 */
+            /** Format: uint64 */
             size: number;
             symlink_target?: string | null;
-            /** Format: int32 */
+            /** Format: uint32 */
             uid: number;
         };
         VolumeMount: {
@@ -2814,7 +3039,7 @@ export interface components {
             url: string;
         };
         WebhookDelivery: {
-            /** Format: int32 */
+            /** Format: uint32 */
             attempts: number;
             /** Format: date-time */
             created_at: string;
@@ -2912,7 +3137,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["Approve"];
             };
@@ -3258,7 +3483,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/x-tar": string;
             };
@@ -3415,7 +3640,7 @@ export interface operations {
             path?: never;
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["NewJoinToken"];
             };
@@ -3482,7 +3707,7 @@ export interface operations {
             path?: never;
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["CreateKey"];
             };
@@ -3526,6 +3751,229 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    list_mcp_servers: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description All of them */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_McpServer"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    add_mcp_server: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["NewMcpServer"];
+            };
+        };
+        responses: {
+            /** @description It has not been started or called */
+            201: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["McpServer"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    get_mcp_server: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                server: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description As it was registered */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["McpServer"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    remove_mcp_server: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                server: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Sandboxes have lost it, and its tokens are erased */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    finish_mcp_authorization: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                server: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["FinishMcpAuthorization"];
+            };
+        };
+        responses: {
+            /** @description Its tokens are stored, and never shown */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["McpServer"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    begin_mcp_authorization: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                server: string;
+            };
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["BeginMcpAuthorization"];
+            };
+        };
+        responses: {
+            /** @description Nothing is stored yet */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["McpAuthorization"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    inspect_mcp_server: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                server: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description All of them, the denied ones too */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_McpTool"];
+                };
             };
             /** @description The call failed */
             default: {
@@ -3603,6 +4051,7 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Error"];
+                    "text/plain": string;
                 };
             };
         };
@@ -3637,6 +4086,7 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Error"];
+                    "text/plain": string;
                 };
             };
         };
@@ -4219,7 +4669,7 @@ export interface operations {
             path?: never;
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["QuotaLimits"];
             };
@@ -4294,7 +4744,7 @@ export interface operations {
             path?: never;
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["CreateSandbox"];
             };
@@ -4437,7 +4887,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/x-tar": components["schemas"]["Binary"];
             };
@@ -4512,7 +4962,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["Selection"];
             };
@@ -4619,7 +5069,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["Command"];
             };
@@ -4699,7 +5149,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/octet-stream": components["schemas"]["Binary"];
             };
@@ -4770,7 +5220,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["ForkSandbox"];
             };
@@ -4818,6 +5268,42 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Page_LogLine"];
+                };
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
+    send_mcp_request: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                sandbox: string;
+                server: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": Record<string, unknown>;
+            };
+        };
+        responses: {
+            /** @description The JSON-RPC response, also to a call that was refused */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": Record<string, unknown>;
                 };
             };
             /** @description The call failed */
@@ -4906,7 +5392,7 @@ export interface operations {
             cookie?: never;
         };
         /** @description The fields of E2B's `network` */
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": Record<string, unknown>;
             };
@@ -4940,7 +5426,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["PauseSandbox"];
             };
@@ -4998,6 +5484,38 @@ export interface operations {
             };
         };
     };
+    open_tunnel: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                /** @description Its ID or name. */
+                sandbox: string;
+                /** @description A TCP port in the sandbox. */
+                port: number;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description The WebSocket is open */
+            101: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The call failed */
+            default: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Error"];
+                };
+            };
+        };
+    };
     list_processes: {
         parameters: {
             query?: never;
@@ -5040,7 +5558,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["Command"];
             };
@@ -5111,7 +5629,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["ResumeSandbox"];
             };
@@ -5147,7 +5665,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["CreateSnapshot"];
             };
@@ -5359,7 +5877,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["SetSecret"];
             };
@@ -5573,7 +6091,7 @@ export interface operations {
             path?: never;
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["CreateSignInLink"];
             };
@@ -5830,7 +6348,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/json": components["schemas"]["BuildBuiltIn"];
             };
@@ -6299,7 +6817,7 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody: {
+        requestBody?: {
             content: {
                 "application/octet-stream": components["schemas"]["Binary"];
             };
