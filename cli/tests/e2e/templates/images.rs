@@ -85,7 +85,8 @@ async fn a_pushed_image_becomes_a_template_that_runs_and_fills_a_pool() {
     let seen = run_in(&berth, "app:next", "cat /version; id -un; pwd").await;
     assert_eq!(seen, "2user\n/home/user\n");
 
-    let steps = "RUN head -c 70000000 /dev/zero > /big && ln /big /twin && chown 7:8 /big \
+    // Not zeros, which are stored as a hole.
+    let steps = "RUN yes | head -c 70000000 > /big && ln /big /twin && chown 7:8 /big \
                  && chmod 4755 /big && rm /version && : > /.wh.real";
     let log = log_of(from("app:next", steps).build(&berth, "large")).await;
     assert!(log.contains("Merging 66 MiB"), "{log}");
