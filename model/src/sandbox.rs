@@ -68,6 +68,8 @@ pub struct Settings {
     /// From its template, which may be gone when it is resumed.
     pub default_user: String,
     pub default_workdir: String,
+    /// What its template was called when it was made. A snapshot need not have a name.
+    pub template_name: Option<String>,
     pub volumes: Vec<VolumeMount>,
 }
 

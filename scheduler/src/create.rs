@@ -157,6 +157,7 @@ impl Scheduler {
                     asked => asked.to_owned(),
                 },
                 min_isolation,
+                template_name: template.name.clone(),
                 ..request.settings.clone()
             },
             lifecycle: Lifecycle::NEW,

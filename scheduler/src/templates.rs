@@ -14,6 +14,7 @@ use crate::{Error, ErrorKind, Scheduler};
 /// What a new sandbox is made from.
 pub(crate) struct Template {
     pub id: String,
+    pub name: Option<String>,
     /// `None` for `base`, which hosts build for themselves.
     pub snapshot: Option<SnapshotId>,
     pub defaults: Defaults,
@@ -24,6 +25,7 @@ impl Template {
     pub(crate) fn base() -> Self {
         Self {
             id: BASE.to_owned(),
+            name: Some(BASE.to_owned()),
             snapshot: None,
             defaults: Defaults::default(),
             memory: MemoryUse::IfPossible,
@@ -35,6 +37,7 @@ impl From<Version> for Template {
     fn from(version: Version) -> Self {
         Self {
             id: version.template_id,
+            name: version.name,
             snapshot: Some(version.snapshot),
             defaults: version.defaults,
             memory: MemoryUse::IfPossible,

@@ -68,8 +68,10 @@ pub struct SandboxInfo {
     pub id: String,
     /// The name that it was created with.
     pub name: Option<String>,
-    /// The template's name.
+    /// Its template's ID.
     pub template: String,
+    /// What that template was called when the sandbox was made, if it had a name.
+    pub template_name: Option<String>,
     /// Such as `running`.
     pub state: String,
     /// `firecracker` or `gvisor`.
@@ -90,6 +92,13 @@ pub struct SandboxInfo {
     pub metadata: BTreeMap<String, String>,
     /// The volumes that it mounts.
     pub volumes: Vec<VolumeMount>,
+}
+
+impl SandboxInfo {
+    /// Its template as people know it: by name, or else by ID.
+    pub fn template_label(&self) -> &str {
+        self.template_name.as_ref().unwrap_or(&self.template)
+    }
 }
 
 /// A handle on one sandbox. Dropping it leaves the sandbox running.

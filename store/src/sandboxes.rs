@@ -83,7 +83,7 @@ impl Store {
                              AND ($4::text IS NULL OR template = $4)
                              AND ($5::timestamptz IS NULL OR started_at >= $5)
                              AND ($6::text IS NULL OR strpos(lower(concat_ws(
-                                 E'\\n', id, name, template, created_by,
+                                 E'\\n', id, name, template, settings->>'template_name', created_by,
                                  (SELECT string_agg(key || '=' || value, E'\\n')
                                      FROM jsonb_each_text(metadata))
                              )), lower($6)) > 0)

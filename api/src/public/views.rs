@@ -13,7 +13,10 @@ use super::volumes::VolumeMount;
 pub(crate) struct Sandbox {
     pub id: String,
     pub name: Option<String>,
+    /// Its template's ID.
     pub template: String,
+    /// What that template was called when the sandbox was made, if it had a name.
+    pub template_name: Option<String>,
     /// `starting`, `running`, `paused` or `ended`.
     pub state: &'static str,
     /// `firecracker` or `gvisor`.
@@ -48,6 +51,7 @@ impl From<berth_model::Sandbox> for Sandbox {
             state: sandbox.state().as_str(),
             name: sandbox.name,
             template: sandbox.template,
+            template_name: sandbox.settings.template_name,
             isolation: sandbox.isolation.as_str(),
             started_from: sandbox.start_path.map(|path| path.as_str()),
             cpus: sandbox.resources.cpus,

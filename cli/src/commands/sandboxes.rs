@@ -129,7 +129,7 @@ impl List {
             [
                 info.id.clone(),
                 info.name.as_deref().unwrap_or(ABSENT).into(),
-                info.template.clone(),
+                info.template_label().into(),
                 info.state.clone(),
                 info.isolation.clone(),
                 info.started_from.as_deref().unwrap_or(ABSENT).into(),

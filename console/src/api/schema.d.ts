@@ -2436,7 +2436,10 @@ export interface components {
                 started_from?: string | null;
                 /** @description `starting`, `running`, `paused` or `ended`. */
                 state: string;
+                /** @description Its template's ID. */
                 template: string;
+                /** @description What that template was called when the sandbox was made, if it had a name. */
+                template_name?: string | null;
                 volumes: components["schemas"]["VolumeMount"][];
             }[];
             /** @description The `cursor` for the next page, or null on the last. */
@@ -2767,7 +2770,10 @@ export interface components {
             started_from?: string | null;
             /** @description `starting`, `running`, `paused` or `ended`. */
             state: string;
+            /** @description Its template's ID. */
             template: string;
+            /** @description What that template was called when the sandbox was made, if it had a name. */
+            template_name?: string | null;
             volumes: components["schemas"]["VolumeMount"][];
         };
         SandboxEnd: {

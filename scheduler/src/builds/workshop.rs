@@ -58,6 +58,7 @@ impl Workshop {
         request.settings.ingress.private_ports = true;
         let template = Template {
             id: build.template_id.clone(),
+            name: Some(build.name.clone()),
             snapshot,
             // The build runs the start command itself, to have its output.
             defaults: Defaults {

@@ -54,6 +54,7 @@ impl Scheduler {
             }
             let template = Template {
                 id: source.template.clone(),
+                name: source.settings.template_name.clone(),
                 snapshot: Some(taken.id),
                 defaults,
                 memory: MemoryUse::Required,

@@ -26,10 +26,11 @@ struct Identity {
 
 impl From<&Sandbox> for Identity {
     fn from(sandbox: &Sandbox) -> Self {
+        let name = sandbox.settings.template_name.as_ref();
         Self {
             id: sandbox.id.clone(),
             template: sandbox.template.clone(),
-            alias: sandbox.template.clone(),
+            alias: name.unwrap_or(&sandbox.template).clone(),
             client: "berth",
             envd_version: ENVD_VERSION,
         }

@@ -277,7 +277,7 @@ fn parse<T: DeserializeOwned>(arguments: JsonObject) -> Result<T> {
 
 fn summary(sandbox: &Sandbox) -> Value {
     let info = sandbox.info();
-    json!({ "id": info.id, "template": info.template, "state": info.state, "expires_at": info.expires_at })
+    json!({ "id": info.id, "template": info.template_label(), "state": info.state, "expires_at": info.expires_at })
 }
 
 fn listing(name: &str, items: impl ExactSizeIterator<Item = Value>, offset: usize) -> Value {

@@ -74,7 +74,7 @@ fn draw_sandboxes(frame: &mut Frame, area: Rect, state: &State) {
             sandbox.state.clone(),
             sandbox.isolation.clone(),
             show_duration(Utc::now() - sandbox.created_at),
-            sandbox.template.clone(),
+            sandbox.template_label().into(),
         ]
     });
     let columns = [

@@ -69,6 +69,7 @@ async fn a_pushed_image_becomes_a_template_that_runs_and_fills_a_pool() {
 
     let sandbox = create(&berth, "app").await;
     assert_eq!(sandbox.info().started_from.as_deref(), Some("pool"));
+    assert_eq!(sandbox.info().template_name.as_deref(), Some("app"));
     let script = "ls /data /data/opaque; stat -c '%u:%g %h' /data/twin; cat /tmp/by; \
                   echo $PWD $PATH $A; /usr/bin/sudo -u user id -un";
     let expected = "/data:\nopaque\nowned\ntwin\n\n/data/opaque:\nnew\n4242:4242 2\n4242\n\

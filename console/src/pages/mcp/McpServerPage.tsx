@@ -35,7 +35,9 @@ export function McpServerPage(): ReactNode {
           actions={server.remote && may("administer") && <Authorize server={server} />}
         >
           <Card title="Server">
-            <Facts facts={factsOf(server)} />
+            <div className="padded">
+              <Facts facts={factsOf(server)} />
+            </div>
           </Card>
           {may("sandboxes") && <Tools key={server.name} server={server} />}
         </Page>
@@ -60,7 +62,7 @@ function factsOf(server: Server): [string, ReactNode][] {
     ["For an agent", <Code text={`berth run claude --mcp ${name}`} />],
     ["In a sandbox", <Code text={`http://mcp.berth.internal/${name}`} />],
   ];
-  return facts.filter(([, value]) => value);
+  return facts.filter(([, value]) => Boolean(value));
 }
 
 /** Only on request, since a stdio server has to be started for it. */

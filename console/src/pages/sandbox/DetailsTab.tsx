@@ -23,7 +23,7 @@ export function DetailsTab({ sandbox }: Props): ReactNode {
   const listed = (words: string[]): ReactNode => (words.length ? <Chips words={words} /> : "None");
   const facts: [string, ReactNode][] = [
     ["ID", <Text mono>{sandbox.id}</Text>],
-    ["Template", <Text>{sandbox.template}</Text>],
+    ["Template", <Text>{sandbox.template_name ?? sandbox.template}</Text>],
     ["Isolation", sandbox.isolation],
     ["Started from", sandbox.started_from ?? "–"],
     ["Size", `${sizeOf(sandbox)} · ${mebibytes(sandbox.disk_mib)} of disk`],

@@ -49,7 +49,7 @@ const TABS: Record<string, Tab> = {
       </Suspense>
     ),
     needs: "entry",
-    suits: ({ template }) => template.includes("desktop"),
+    suits: ({ template_name: name }) => name?.includes("desktop") ?? false,
   },
   files: {
     label: "Files",
@@ -101,7 +101,7 @@ function About({ sandbox }: { sandbox: Sandbox }): ReactNode {
   return (
     <>
       {sandbox.name && <span className="mono">{sandbox.id}</span>}
-      <Text>{sandbox.template}</Text>
+      <Text>{sandbox.template_name ?? sandbox.template}</Text>
       <span>{sandbox.isolation}</span>
       <span>{sizeOf(sandbox)}</span>
       <Actor actor={sandbox.created_by} />
