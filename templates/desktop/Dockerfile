@@ -6,6 +6,9 @@ RUN /opt/berth/install-desktop.sh
 COPY install-tools.sh close_range.c /opt/berth/
 RUN /opt/berth/install-tools.sh
 
+COPY packet_mode.c /opt/berth/
+RUN gcc -shared -fPIC -O2 /opt/berth/packet_mode.c -o /opt/berth/packet_mode.so
+
 COPY root /
 
 ENV DISPLAY=:0 LANG=C.UTF-8 NO_AT_BRIDGE=1
