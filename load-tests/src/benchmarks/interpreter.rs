@@ -42,7 +42,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
             Figure::latency("a new kernel and `import pandas`", &started),
             Figure::latency("create and `import pandas`", &created),
             Figure::new("that, of the new kernel", share, "%")
-                .with_target(Target::Under(100.0 / 3.0)),
+                .with_target(Target::Under(33.3)),
         ])
     })
     .await
