@@ -7,6 +7,7 @@ mod caller;
 mod ids;
 mod isolation;
 mod join_token;
+pub mod json;
 mod lifecycle;
 pub mod limits;
 pub mod mcp;

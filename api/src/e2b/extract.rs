@@ -114,6 +114,8 @@ impl<S: Sync, T: DeserializeOwned> FromRequest<S> for Payload<T> {
                 return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
             }
         };
+        berth_model::json::check_keys(&bytes)
+            .map_err(|error| ApiError::invalid(error.to_string()))?;
         match axum::Json::from_bytes(if bytes.is_empty() { b"{}" } else { &bytes }) {
             Ok(json) => Ok(Self(json.0)),
             Err(rejection) => Err(ApiError::invalid(rejection.body_text())),

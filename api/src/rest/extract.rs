@@ -76,6 +76,7 @@ impl<T: DeserializeOwned> FromRequest<Api> for Json<T> {
             text if text.trim_ascii_start().starts_with(b"{") => text,
             _ => return Err(ApiError::invalid("the body must be a JSON object")),
         };
+        berth_model::json::check_keys(text).map_err(|error| malformed("body", &error))?;
         let json = axum::Json::from_bytes(text);
         Ok(Self(json.map_err(|refusal| malformed("body", &refusal))?.0))
     }

@@ -11,6 +11,7 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -316,9 +317,8 @@ async fn send_mcp_request(
     State(scheduler): State<Scheduler>,
     Auth(caller): Auth,
     Path((sandbox, server)): Path<(String, String)>,
-    Json(request): Json<Value>,
+    Json(request): Json<Box<RawValue>>,
 ) -> Result<Response> {
-    let request = request.to_string();
-    let response = scheduler.mcp_request(&caller, &sandbox, &server, &request);
+    let response = scheduler.mcp_request(&caller, &sandbox, &server, request.get());
     Ok(([(CONTENT_TYPE, "application/json")], response.await?).into_response())
 }

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use berth_model::approval::HeldRequest;
 use berth_model::audit::Event;
+use berth_model::json::count_values;
 use berth_model::limits::{self, quoted};
 use berth_model::mcp::{self, Server};
 use berth_model::policy::{Action, Decision};
@@ -27,7 +28,15 @@ const MAX_HELD_ARGUMENT_BYTES: usize = 256 << 10;
 struct Request {
     id: Value,
     method: String,
-    params: Option<Box<RawValue>>,
+    #[serde(default)]
+    params: Value,
+}
+
+/// All that is read of a request that is too large, or unsafe, to parse.
+#[derive(Deserialize)]
+struct Addressed<'a> {
+    #[serde(borrow)]
+    id: &'a RawValue,
 }
 
 #[derive(Deserialize)]
@@ -108,16 +117,20 @@ impl Scheduler {
 
 impl Client {
     async fn respond(&self, json: &str) -> String {
-        let Ok(Request { id, method, params }) = serde_json::from_str(json) else {
-            let answer = Answer::error(INVALID_REQUEST, "a request needs an id and a method");
-            return answer.into_response(&Value::Null);
+        let Request { id, method, params } = match parse(json) {
+            Ok(request) => request,
+            Err(reason) => {
+                let id = serde_json::from_str(json).ok();
+                let id = id.and_then(|Addressed { id }| rpc::read_id(id));
+                let answer = Answer::error(INVALID_REQUEST, &reason);
+                return answer.into_response(&id.unwrap_or_default());
+            }
         };
-        let answer = match (method.as_str(), parse_params(params)) {
-            (_, Err(error)) => Err(error),
-            ("initialize", Ok(params)) => self.greet(&params).await,
-            ("tools/list", _) => self.list().await,
-            ("tools/call", Ok(params)) => self.call(params).await,
-            (method, _) => Ok(Answer::to_trivial(method)),
+        let answer = match method.as_str() {
+            "initialize" => self.greet(&params).await,
+            "tools/list" => self.list().await,
+            "tools/call" => self.call(params).await,
+            method => Ok(Answer::to_trivial(method)),
         };
         let answer = answer.unwrap_or_else(|error| Answer::error(SERVER_ERROR, &error.message));
         answer.into_response(&id)
@@ -350,14 +363,11 @@ fn denial(decision: Decision) -> Error {
     Error::new(ErrorKind::Denied, decision.reason)
 }
 
-fn parse_params(params: Option<Box<RawValue>>) -> Result<Value, Error> {
-    let json = params.as_deref().map_or("null", RawValue::get);
-    if rpc::count_values(json) > MAX_VALUES {
-        return Err(Error::invalid(format!(
-            "a request may hold {MAX_VALUES} values"
-        )));
+fn parse(json: &str) -> Result<Request, String> {
+    if count_values(json.as_bytes()).map_err(|error| error.to_string())? > MAX_VALUES {
+        return Err(format!("a request may hold {MAX_VALUES} values"));
     }
-    serde_json::from_str(json).map_err(|error| Error::invalid(error.to_string()))
+    serde_json::from_str(json).map_err(|error| format!("the request is malformed: {error}"))
 }
 
 /// As a result and not as an error of the protocol, so that the model reads it.

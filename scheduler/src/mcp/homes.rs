@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use berth_model::limits::MAX_TIMEOUT;
 use berth_model::mcp::{Program, SERVER_WAIT, Server};
 use berth_model::{Caller, EndCause, Pairs, Sandbox, SandboxId, State};
 use berth_store::{DeadlineChange, McpSession};
 
 use crate::access::longest_life;
 use crate::lifecycle::ending;
-use crate::{Error, NewSandbox, Scheduler, now};
+use crate::{Error, NewSandbox, Scheduler};
 
 /// For people, who see these sandboxes listed. Nothing is decided by them.
 const SERVER_LABEL: &str = "berth.mcp.server";
@@ -38,8 +39,8 @@ impl Scheduler {
             actor: actor_of(server),
             ..Caller::program(caller.team, &server.name)
         };
-        // The sweep ends it sooner. The deadline is for one that a crash left unrecorded.
-        let life = (caller.deadline - now()).to_std().unwrap_or_default() + SERVER_WAIT;
+        // The sweep ends it with its caller, whose own deadline may move at any time.
+        let (life, extend) = (MAX_TIMEOUT, DeadlineChange::OnlyExtend);
         let known = match &session.home {
             Some(id) => self.store().sandbox(caller.team, id).await?,
             None => None,
@@ -49,21 +50,24 @@ impl Scheduler {
             if home.state() == State::Paused {
                 self.connect(&keeper, id.as_str(), Some(life)).await?;
             } else if home.deadline < caller.deadline {
-                (self.move_deadline(&keeper, home, life, DeadlineChange::OnlyExtend)).await?;
+                self.move_deadline(&keeper, home, life, extend).await?;
             }
             return Ok(id);
         }
-        let home = self.make_home(&keeper, server, program, life, Some(caller));
-        let home = home.await?.id;
+        // A short life at first, since the sweep misses one that a crash left unrecorded.
+        let home = self.make_home(&keeper, server, program, SERVER_WAIT, Some(caller));
+        let home = home.await?;
+        let id = home.id.clone();
         *session = McpSession {
-            home: Some(home.clone()),
+            home: Some(id.clone()),
             ..McpSession::default()
         };
         (self
             .store()
             .save_mcp_session(&caller.id, server.id, session))
         .await?;
-        Ok(home)
+        self.move_deadline(&keeper, home, life, extend).await?;
+        Ok(id)
     }
 
     pub(super) async fn make_home(
@@ -75,9 +79,7 @@ impl Scheduler {
         caller: Option<&Sandbox>,
     ) -> Result<Sandbox, Error> {
         let longest = longest_life(&self.team_policy(creator.team).await?);
-        let longest = longest
-            .unwrap_or(Duration::MAX)
-            .min(berth_model::limits::MAX_TIMEOUT);
+        let longest = longest.unwrap_or(Duration::MAX).min(MAX_TIMEOUT);
         let mut metadata = Pairs::from([(SERVER_LABEL.to_owned(), server.name.clone())]);
         metadata.extend(caller.map(|caller| (CALLER_LABEL.to_owned(), caller.id.to_string())));
         let mut request = NewSandbox {

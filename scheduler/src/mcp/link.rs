@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use berth_model::json::count_values;
 use berth_model::mcp::{self, Program, SERVER_WAIT, Server, Transport};
 use berth_model::{Sandbox, SandboxId, TeamId};
 use berth_store::McpSession;
@@ -13,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::remote::Connection;
-use super::rpc::{Answer, MAX_VALUES, Request, VERSIONS, count_values, notification};
+use super::rpc::{Answer, MAX_VALUES, Request, VERSIONS, notification};
 use super::stdio::Process;
 use super::{failure, start_of};
 use crate::turns::Turn;
@@ -210,7 +211,8 @@ impl Link {
         for _ in 0..MAX_LIST_PAGES {
             let answer = self.ask("tools/list", &params, hung_up).await?;
             bytes += answer.json().len();
-            values += count_values(answer.json());
+            values += count_values(answer.json().as_bytes())
+                .map_err(|error| failure(format!("lists a malformed tool: {error}")))?;
             if bytes > MAX_LIST_BYTES || values > MAX_VALUES {
                 break;
             }

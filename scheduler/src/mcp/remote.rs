@@ -122,8 +122,7 @@ impl Connection {
         request: &Request,
     ) -> Result<Option<Answer>, Error> {
         let response = self.post(session, &request.json).await?;
-        // The protocol says 404, but many servers say 400.
-        if matches!(response.status().as_u16(), 400 | 404) && session.remote_id.is_some() {
+        if session.remote_id.is_some() && self.is_forgotten(session, response.status()).await? {
             return Ok(None);
         }
         self.check_status(response.status())?;
@@ -142,6 +141,19 @@ impl Connection {
         };
         let answer = answer.ok_or_else(|| failure("sent a response that holds no answer"))?;
         self.masked(answer).map(Some)
+    }
+
+    /// The protocol says 404, but many servers say 400, which may also be about the request alone.
+    async fn is_forgotten(
+        &mut self,
+        session: &McpSession,
+        mut status: StatusCode,
+    ) -> Result<bool, Error> {
+        if status == StatusCode::BAD_REQUEST {
+            let ping = Request::new("ping", &serde_json::json!({}));
+            status = self.post(session, &ping.json).await?.status();
+        }
+        Ok([StatusCode::BAD_REQUEST, StatusCode::NOT_FOUND].contains(&status))
     }
 
     async fn read_events(

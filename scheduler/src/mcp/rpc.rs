@@ -14,20 +14,6 @@ pub const SERVER_ERROR: i32 = -32000;
 /// In JSON that is parsed, where three bytes of text can take hundreds of memory.
 pub const MAX_VALUES: usize = 20_000;
 
-/// About how many values this JSON holds, without parsing it.
-pub fn count_values(json: &str) -> usize {
-    let (mut count, mut in_text, mut bytes) = (0, false, json.bytes());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'\\' => _ = bytes.next(),
-            b'"' => in_text = !in_text,
-            b',' | b'[' | b'{' if !in_text => count += 1,
-            _ => {}
-        }
-    }
-    count
-}
-
 /// What a response holds beside its ID.
 #[derive(Debug)]
 pub enum Answer {
@@ -81,6 +67,12 @@ fn raw(value: &Value) -> Box<RawValue> {
     serde_json::value::to_raw_value(value).unwrap_or_default()
 }
 
+pub fn read_id(id: &RawValue) -> Option<Value> {
+    const MAX_ID_BYTES: usize = 256;
+    let short = Some(id.get()).filter(|id| id.len() <= MAX_ID_BYTES)?;
+    serde_json::from_str(short).ok()
+}
+
 /// A message from a server.
 #[derive(Debug)]
 pub enum Heard {
@@ -102,12 +94,10 @@ struct Message<'a> {
 
 impl Heard {
     pub fn parse(json: &[u8], awaited: &str) -> Self {
-        const MAX_ID_BYTES: usize = 256;
         let Ok(message) = serde_json::from_slice::<Message>(json) else {
             return Self::Other;
         };
-        let id = message.id.filter(|id| id.get().len() <= MAX_ID_BYTES);
-        let Some(id) = id.and_then(|id| serde_json::from_str::<Value>(id.get()).ok()) else {
+        let Some(id) = message.id.and_then(read_id) else {
             return Self::Other;
         };
         match (message.method, message.result, message.error) {
@@ -156,11 +146,6 @@ pub fn implementation() -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn text_neither_counts_as_values_nor_hides_them() {
-        assert_eq!(count_values(r#"["a,[{\",", "\\", {"b": 1}]"#), 4);
-    }
 
     #[test]
     fn only_the_awaited_answer_is_taken_and_a_server_cannot_ask_for_a_model() {

@@ -33,7 +33,8 @@ struct Books {
     issued: u32,
     access_is_revoked: bool,
     grant_is_revoked: bool,
-    forgets_the_session: bool,
+    /// What the next requests are answered, whatever they ask.
+    refusals: Vec<StatusCode>,
     challenge: String,
     calls: usize,
 }
@@ -116,8 +117,8 @@ async fn guard(State(outside): State<Outside>, request: Request, next: Next) -> 
             let challenge = format!("Bearer resource_metadata=\"{}/resource\"", books.origin);
             return (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response();
         }
-        if std::mem::take(&mut books.forgets_the_session) {
-            return StatusCode::NOT_FOUND.into_response();
+        if let Some(status) = books.refusals.pop() {
+            return status.into_response();
         }
     }
     next.run(request).await
@@ -218,9 +219,17 @@ async fn a_remote_server_gets_a_secret_or_a_renewed_token_and_the_sandbox_sees_n
         .await
         .unwrap();
     assert_eq!(outside.books().issued, 2);
-    outside.books().forgets_the_session = true;
-    echo("granted").await.unwrap();
-    assert_eq!(outside.books().calls, 6);
+    // A forgotten session is begun anew, but a call that is itself refused is not repeated.
+    for forgotten in [
+        vec![StatusCode::NOT_FOUND],
+        vec![StatusCode::BAD_REQUEST; 2],
+    ] {
+        outside.books().refusals = forgotten;
+        echo("granted").await.unwrap();
+    }
+    outside.books().refusals = vec![StatusCode::BAD_REQUEST];
+    assert_refused(echo("granted").await, "answered 400");
+    assert_eq!(outside.books().calls, 7);
 
     apply(
         &server,
@@ -234,7 +243,7 @@ async fn a_remote_server_gets_a_secret_or_a_renewed_token_and_the_sandbox_sees_n
     outside.books().access_is_revoked = true;
     outside.books().grant_is_revoked = true;
     assert_refused(echo("granted").await, "is no longer authorized");
-    assert_eq!(outside.books().calls, 6);
+    assert_eq!(outside.books().calls, 7);
 
     let listed = server.cli(&["mcp", "ls", "--json"]).ok().await;
     let written = listed + &server.cli(&["audit", "ls", "--json"]).ok().await + &server.log();

@@ -169,12 +169,15 @@ async fn each_caller_gets_a_server_with_its_own_hosts_and_secrets_for_as_long_as
             metadata,
             ..Filter::default()
         };
-        server.client().list(&filter).await.unwrap().len()
+        server.client().list(&filter).await.unwrap()
     };
-    assert_eq!(homes().await, 2);
+    assert_eq!(homes().await.len(), 2);
+    // Neither may expire under a caller that is kept alive.
+    let tomorrow = agent.info().expires_at + std::time::Duration::from_secs(24 * 3600);
+    assert!((homes().await.iter()).all(|home| home.info().expires_at > tomorrow));
     other.kill().await.unwrap();
     eventually("one server to end", async || {
-        (homes().await == 1).then_some(())
+        (homes().await.len() == 1).then_some(())
     })
     .await;
     server.cli(&["mcp", "rm", "notes"]).ok().await;
@@ -183,7 +186,7 @@ async fn each_caller_gets_a_server_with_its_own_hosts_and_secrets_for_as_long_as
         "is not registered",
     );
     eventually("the other to end", async || {
-        (homes().await == 0).then_some(())
+        homes().await.is_empty().then_some(())
     })
     .await;
 }
@@ -246,6 +249,14 @@ async fn a_server_that_floods_hangs_or_dies_fails_one_call_and_serves_the_next()
         refusal["error"]["message"],
         "a request may hold 20000 values"
     );
+    let nested = json!({ "name": "note", "arguments": { "$serde_json::private::RawValue": "{}" } });
+    let refusal = request(&agent, "wild", "tools/call", nested.clone()).await;
+    assert!(
+        refusal.to_string().contains("no key may begin"),
+        "{refusal}"
+    );
+    let refusal = agent.mcp_request("wild", "tools/call", &nested).await;
+    assert!(refusal.is_err_and(|error| error.to_string().contains("no key may begin")));
 
     assert_refused(
         wild("die", json!({})).await,

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -18,9 +19,10 @@ use http::{HeaderValue, Method, Response, StatusCode};
 use http_body::Frame;
 use http_body_util::{BodyExt, Either, Full, Limited, StreamBody};
 use hyper::body::Incoming;
-use serde::Deserialize;
+use serde::de::Visitor;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -70,18 +72,44 @@ struct Envelope {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged)]
-enum Id {
-    Number(i64),
-    Text(String),
+struct Cancellation {
+    params: Cancelled,
 }
 
-impl From<Id> for Value {
-    fn from(id: Id) -> Self {
-        match id {
-            Id::Number(number) => number.into(),
-            Id::Text(text) => text.into(),
-        }
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Cancelled {
+    request_id: Id,
+}
+
+/// Read by hand, since an untagged enum would first build a tree of whatever stands in its place.
+struct Id(Value);
+
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(IdVisitor)
+    }
+}
+
+struct IdVisitor;
+
+impl Visitor<'_> for IdVisitor {
+    type Value = Id;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a whole number or a string")
+    }
+
+    fn visit_i64<E>(self, number: i64) -> Result<Id, E> {
+        Ok(Id(number.into()))
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<Id, E> {
+        Ok(Id(number.into()))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Id, E> {
+        Ok(Id(text.into()))
     }
 }
 
@@ -118,12 +146,13 @@ pub(super) async fn answer(
     let client = head.headers.get(SESSION_HEADER);
     let key = |id: &Value| format!("{server} {client:?} {id}");
     let (id, method) = match (envelope.id, envelope.method) {
-        (Some(id), Some(method)) => (Value::from(id), method),
+        (Some(Id(id)), Some(method)) => (id, method),
         (None, Some(method)) if method == "notifications/cancelled" => {
-            let message: Value = serde_json::from_str(&json).unwrap_or_default();
-            let open = lock(&sandbox.mcp.cancellable);
-            let meant = open.get(&key(&message["params"]["requestId"]));
-            meant.into_iter().for_each(CancellationToken::cancel);
+            if let Ok(Cancellation { params }) = serde_json::from_str(&json) {
+                let open = lock(&sandbox.mcp.cancellable);
+                let meant = open.get(&key(&params.request_id.0));
+                meant.into_iter().for_each(CancellationToken::cancel);
+            }
             return Ok(empty(StatusCode::ACCEPTED));
         }
         _ => return Ok(empty(StatusCode::ACCEPTED)),
@@ -171,7 +200,7 @@ struct OpenRequest {
 struct Answer {
     json: String,
     _counted: Counted,
-    _budget: Option<OwnedSemaphorePermit>,
+    _budget: Option<[OwnedSemaphorePermit; 2]>,
 }
 
 impl AsRef<[u8]> for Answer {
@@ -225,7 +254,7 @@ impl OpenRequest {
         &self,
         server: String,
         json: String,
-    ) -> Result<(String, OwnedSemaphorePermit), String> {
+    ) -> Result<(String, [OwnedSemaphorePermit; 2]), String> {
         let sandbox = &self.sandbox;
         if let Some(turn) = sandbox.mcp.pacer.charge(1) {
             sleep_until(turn).await;
@@ -233,9 +262,13 @@ impl OpenRequest {
         let wait = sandbox.rules().policy.approval_timeout() + SERVER_WAIT * SERVER_WAITS;
         let answer = sandbox.call_within::<String>(wait, Call::Mcp { server, json });
         let json = answer.await.flatten().map_err(|error| error.0)?;
-        let (budget, bytes) = (sandbox.services.held_bytes.clone(), json.len().try_into());
-        let budget = budget.try_acquire_many_owned(bytes.unwrap_or(u32::MAX));
-        let budget = budget.map_err(|_| "the gateway has no room for the answer")?;
+        let bytes = json.len().try_into().unwrap_or(u32::MAX);
+        let take = |budget: &Arc<Semaphore>| budget.clone().try_acquire_many_owned(bytes);
+        let budget = [
+            take(&sandbox.held_bytes).map_err(|_| "the sandbox has left too much unread")?,
+            take(&sandbox.services.held_bytes)
+                .map_err(|_| "the gateway has no room for the answer")?,
+        ];
         // Between JSON's tokens they mean nothing, but they would end an event.
         Ok((json.replace(['\r', '\n'], " "), budget))
     }
