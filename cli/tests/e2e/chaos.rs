@@ -11,7 +11,6 @@ use object_store::ObjectStoreExt;
 use crate::harness::{binary, eventually};
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "make test-fleet"]
 async fn a_short_run_with_every_kind_of_fault_passes_every_check() {
     let plan = Plan {
         rounds: 5,
