@@ -74,8 +74,9 @@ def row(benchmark: str, figure: Json) -> str:
 def tables(run: Json, benchmarks: list[Json]) -> str:
     memory_gib = int(run["memory"].split()[0]) / (1 << 20)
     build = "a release build" if run["optimised"] else "an **unoptimised** build"
+    driver = f" under `{run['isolation']}`" if run["isolation"] else ""
     lines = [
-        f"Measured with {build} under {run['isolation']}, on {run['cpus']} cores of an "
+        f"Measured with {build}{driver}, on {run['cpus']} cores of an "
         f"{run['cpu']} with {memory_gib:.0f} GiB and Linux {run['kernel']}.",
         "",
         "| Benchmark | Figure | Value (of times, the median) | p99 | Target |",
@@ -129,11 +130,13 @@ def main() -> None:
         for figure in benchmark["figures"]
         if figure["target"]
     ]
+    # Only benchmarks that look at a machine learn which driver ran it.
+    described = next((run for run in runs if run["isolation"]), runs[0])
     page = DOCS / "performance.md"
     begin, end = "<!-- figures: load-tests/publish.py writes these -->", "<!-- end of figures -->"
     before, rest = page.read_text().split(begin)
     after = rest.split(end)[1]
-    page.write_text(f"{before}{begin}\n{tables(runs[0], benchmarks)}\n{end}{after}")
+    page.write_text(f"{before}{begin}\n{tables(described, benchmarks)}\n{end}{after}")
     (DOCS / "performance.svg").write_text(chart(goals))
     print(f"wrote {page} and its chart, with {len(goals)} targets")
 
