@@ -41,8 +41,7 @@ pub async fn run(options: &Options) -> Result<Vec<Figure>> {
         Ok(vec![
             Figure::latency("a new kernel and `import pandas`", &started),
             Figure::latency("create and `import pandas`", &created),
-            Figure::new("that, of the new kernel", share, "%")
-                .with_target(Target::Under(33.3)),
+            Figure::new("that, of the new kernel", share, "%").with_target(Target::Under(33.3)),
         ])
     })
     .await
